@@ -1,0 +1,51 @@
+"""The error for bad input, and the checks that raise it."""
+
+import math
+from collections.abc import Iterable
+from difflib import get_close_matches
+from numbers import Integral, Real
+from typing import Any
+
+
+class UsageError(ValueError):
+    """The caller asked for something that cannot be done. The command line prints it and exits 2."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """Return the error for a name that is not among ``known``, with the nearest one that is."""
+    by_folded = {option.casefold(): option for option in known}
+    nearest = get_close_matches(name.casefold(), by_folded, n=1)
+    hint = f"Did you mean {by_folded[nearest[0]]!r}?" if nearest else f"Choose from: {', '.join(by_folded.values())}."
+    return UsageError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def choose(kind: str, name: str, known: Iterable[str]) -> str:
+    """Return ``name`` as ``known`` spells it, whatever its letter case and surrounding spaces."""
+    options = list(known)
+    for option in options:
+        if option.casefold() == str(name).strip().casefold():
+            return option
+    raise unknown(kind, str(name), options)
+
+
+def check_number(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
+) -> float:
+    """Return ``value`` if it is finite and within [low, high], or (low, high] with ``above``."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not (is_number and low <= value <= high) or (above and value == low):
+        raise UsageError(f"{name} must be a finite number{_describe_range(low, high, above)}, not {value!r}.")
+    return float(value)
+
+
+def check_integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
+    """Return ``value`` if it is a whole number within [low, high]."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise UsageError(f"{name} must be a whole number{_describe_range(low, high, False)}, not {value!r}.")
+    return int(value)
+
+
+def _describe_range(low: float, high: float, above: bool) -> str:
+    limits = [f"{'above' if above else 'at least'} {low:,}"] if low > -math.inf else []
+    limits += [f"at most {high:,}"] if high < math.inf else []
+    return f", {' and '.join(limits)}" if limits else ""
