@@ -1,0 +1,6 @@
+"""SB3's DQN and PPO, with a bonus built in."""
+
+from sb3_explore.algorithms.dqn import BonusDQN
+from sb3_explore.algorithms.ppo import DualCriticPPO
+
+__all__ = ["BonusDQN", "DualCriticPPO"]

@@ -1,0 +1,23 @@
+"""Fetching many minibatches in one call, which costs little more than fetching one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gymnasium import spaces
+
+from sb3_explore.features.spaces import rows_at_once
+
+
+def batches_at_once(observation_space: spaces.Space, batch_size: int) -> int:
+    return max(1, rows_at_once(observation_space) // batch_size)
+
+
+def minibatches(batch_size: int, *columns: Any) -> Iterator[tuple[Any, ...]]:
+    """Cut tensors, or dicts of tensors, into consecutive views of ``batch_size`` rows."""
+    return zip(*(_split(column, batch_size) for column in columns), strict=True)
+
+
+def _split(column: Any, size: int) -> Any:
+    if isinstance(column, dict):
+        return [dict(zip(column, parts, strict=True)) for parts in minibatches(size, *column.values())]
+    return column.split(size) if len(column) > size else [column]

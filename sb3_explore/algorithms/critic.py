@@ -1,0 +1,35 @@
+"""The bonus's own critic."""
+
+import math
+from functools import partial
+
+import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.torch_layers import create_mlp
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import nn
+
+from sb3_explore.features.networks import DirectSequential
+
+
+class BonusCritic(nn.Module):
+    """Vᵇ: shaped like the policy's critic, but sharing no weights with the policy, so that any policy class works."""
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        super().__init__()
+        self._preprocess = partial(
+            preprocess_obs, observation_space=policy.observation_space, normalize_images=policy.normalize_images
+        )
+        net_arch = policy.net_arch.get("vf", []) if isinstance(policy.net_arch, dict) else policy.net_arch
+        self.features_extractor = policy.make_features_extractor()
+        layers = create_mlp(self.features_extractor.features_dim, 1, net_arch, policy.activation_fn)
+        self.value_net = DirectSequential(*layers)
+        if policy.ortho_init:
+            self.apply(partial(policy.init_weights, gain=math.sqrt(2)))
+        # Starting at zero, it adds no noise to the advantage before it has learned anything.
+        for parameter in layers[-1].parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, obs: PyTorchObs) -> th.Tensor:
+        return self.value_net(self.features_extractor(self._preprocess(obs)))

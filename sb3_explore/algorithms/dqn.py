@@ -1,0 +1,160 @@
+"""DQN whose bonus is scored when a batch is sampled."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import obs_as_tensor, polyak_update
+from torch.nn import functional as F
+
+from sb3_explore.algorithms.base import BonusAlgorithm
+from sb3_explore.algorithms.batches import batches_at_once, minibatches
+from sb3_explore.algorithms.policies import DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
+from sb3_explore.attach.payer import BonusCoef
+from sb3_explore.attach.recorder import observation_normalizer
+from sb3_explore.attach.replay import end_windows
+from sb3_explore.bonuses.names import BonusLike
+from sb3_explore.errors import choose
+from sb3_explore.features.networks import clip_gradients, fuse
+
+_LOSSES = {"huber": F.smooth_l1_loss, "mse": F.mse_loss}
+# These draw each row on its own, so one large sample is as good as several small ones.
+_UNIFORM_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+
+
+class BonusDQN(BonusAlgorithm, DQN):
+    """DQN toward the target ``reward_coef·r + bonus_coef·ξ + γ·max Q̄(s′, ·)``, with ξ as it is now.
+
+    Replay holds the task's reward alone. Every keyword of :class:`~stable_baselines3.DQN` works too.
+
+    :param bonus: a bonus, or its class, name or import path; None is the control
+    :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
+    :param reward_coef: multiplies the task's reward; 0 is pure exploration
+    :param bonus_kwargs: keywords for a bonus given by class or name
+    :param loss: ``"huber"``, as in SB3, or ``"mse"``
+    :param double_q: let the online network pick the action at s′, and the target network value it
+    :param target_update_unit: what ``target_update_interval`` counts: ``"step"``, as in SB3, or ``"gradient_step"``
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": DQNMlpPolicy,
+        "CnnPolicy": DQNCnnPolicy,
+        "MultiInputPolicy": DQNMultiInputPolicy,
+    }
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: GymEnv | str,
+        *args: Any,
+        bonus: BonusLike | None = None,
+        bonus_coef: BonusCoef = None,
+        reward_coef: float = 1.0,
+        bonus_kwargs: dict[str, Any] | None = None,
+        loss: str = "huber",
+        double_q: bool = False,
+        target_update_unit: str = "step",
+        **kwargs: Any,
+    ) -> None:
+        self._set_bonus(bonus, bonus_coef, reward_coef, bonus_kwargs)
+        self.loss = choose("loss", loss, _LOSSES)
+        self.double_q = double_q
+        self.target_update_unit = choose("target_update_unit", target_update_unit, ("step", "gradient_step"))
+        super().__init__(policy, env, *args, **kwargs)
+
+    def _setup_model(self) -> None:
+        if (
+            self.replay_buffer_class is NStepReplayBuffer
+            and self.replay_buffer_kwargs.get("n_steps") == self.n_steps > 1
+        ):
+            self.replay_buffer_class = None  # as before saving: SB3 warns that a named class switches n_steps off
+        self._setup_bonus()
+        super()._setup_model()
+        fuse(self.policy.optimizer)
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        before = self._last_obs
+        result = super()._setup_learn(*args, **kwargs)
+        assert self.replay_buffer is not None
+        observations = self._last_original_obs if observation_normalizer(self.env) else self._last_obs
+        end_windows(self.replay_buffer, observations, was_reset=self._last_obs is not before)
+        return result
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Act ε-greedily, with a coin for each environment where SB3 tosses one for all."""
+        is_overridden = type(self).predict is not DQN.predict or type(self.policy).predict is not BasePolicy.predict
+        if self.num_timesteps < learning_starts or is_overridden:
+            return super()._sample_action(learning_starts, action_noise, n_envs)
+        # predict() checks and copies its input, which here comes straight from the environment.
+        with th.no_grad():
+            observations = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+            actions = self.policy._predict(observations, deterministic=False).cpu().numpy()
+        for env in range(n_envs):
+            if np.random.rand() < self.exploration_rate:
+                actions[env] = self.action_space.sample()
+        return actions, actions
+
+    def _on_step(self) -> None:
+        if self.target_update_unit == "step":
+            super()._on_step()
+        else:
+            self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
+            self.logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    def _sample(self, batch_size: int) -> Any:
+        assert self.replay_buffer is not None
+        if (attachment := self._attachment()) is not None:
+            return attachment.sample(self.replay_buffer, batch_size, self._vec_normalize_env)
+        samples = self.replay_buffer.sample(batch_size, env=self._vec_normalize_env)
+        return samples._replace(rewards=self.reward_coef * samples.rewards)
+
+    def _targets(self, samples: Any) -> th.Tensor:
+        with th.no_grad():
+            next_q_values = self.q_net_target(samples.next_observations)
+            if self.double_q:
+                best = self.q_net(samples.next_observations).argmax(dim=1, keepdim=True)
+                next_values = next_q_values.gather(1, best)
+            else:
+                next_values = next_q_values.amax(dim=1, keepdim=True)
+            discounts = self.gamma if samples.discounts is None else samples.discounts
+            return samples.rewards + (1 - samples.dones) * discounts * next_values
+
+    def _steps_with_fixed_targets(self, batch_size: int) -> int:
+        """Return how many of the next gradient steps can have their targets worked out together."""
+        if type(self.replay_buffer) not in _UNIFORM_BUFFERS or self.double_q:
+            return 1
+        most = batches_at_once(self.observation_space, batch_size)
+        if self.target_update_unit == "step":
+            return most
+        return min(most, self.target_update_interval - self._n_updates % self.target_update_interval)
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        self.policy.set_training_mode(True)
+        optimizer = self.policy.optimizer
+        self._update_learning_rate(optimizer)
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        losses: list[float] = []
+        while (steps := min(gradient_steps - len(losses), self._steps_with_fixed_targets(batch_size))) > 0:
+            samples = self._sample(steps * batch_size)
+            columns = samples.observations, samples.actions.long(), self._targets(samples)
+            for observations, actions, targets in minibatches(batch_size, *columns):
+                loss = _LOSSES[self.loss](self.q_net(observations).gather(1, actions), targets)
+                for parameter in parameters:
+                    parameter.grad = None
+                loss.backward()
+                clip_gradients(parameters, self.max_grad_norm)
+                optimizer.step()
+                losses.append(loss.item())
+            self._n_updates += steps
+            if self.target_update_unit == "gradient_step" and self._n_updates % self.target_update_interval == 0:
+                polyak_update(self.q_net.parameters(), self.q_net_target.parameters(), self.tau)
+                polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        self.logger.record("train/loss", sum(losses) / max(len(losses), 1))

@@ -1,0 +1,251 @@
+"""PPO with a second critic for the bonus."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.utils import FloatSchedule, explained_variance
+from torch import nn
+from torch.nn import functional as F
+
+from sb3_explore.algorithms.base import BonusAlgorithm
+from sb3_explore.algorithms.batches import batches_at_once, minibatches
+from sb3_explore.algorithms.critic import BonusCritic
+from sb3_explore.algorithms.policies import PPOCnnPolicy, PPOMlpPolicy, PPOMultiInputPolicy
+from sb3_explore.algorithms.rollout import TwoAdvantages
+from sb3_explore.attach.payer import BonusCoef
+from sb3_explore.bonuses.names import BonusLike
+from sb3_explore.core.bonus import derive_seed
+from sb3_explore.errors import UsageError, check_number
+from sb3_explore.features.networks import clip_gradients, fuse, own_random_stream
+
+
+class DualCriticPPO(BonusAlgorithm, PPO):
+    """PPO on the summed advantage A° + Aᵇ, of the task and of the bonus, each from its own critic.
+
+    Every keyword of :class:`~stable_baselines3.PPO` works too. ``max_grad_norm`` clips each network on its own.
+
+    :param bonus: a bonus, or its class, name or import path; None is the control
+    :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
+    :param reward_coef: multiplies the task's reward; 0 is pure exploration
+    :param bonus_kwargs: keywords for a bonus given by class or name
+    :param bonus_gamma: the bonus's discount; ``gamma`` if left out
+    :param episodic_bonus: whether the bonus's return stops at an episode's end
+    :param value_learning_rate: the task critic's; ``learning_rate`` if left out
+    :param bonus_value_learning_rate: the bonus critic's; ``learning_rate`` if left out
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": PPOMlpPolicy,
+        "CnnPolicy": PPOCnnPolicy,
+        "MultiInputPolicy": PPOMultiInputPolicy,
+    }
+    bonus_critic: BonusCritic | None = None
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: GymEnv | str,
+        *args: Any,
+        bonus: BonusLike | None = None,
+        bonus_coef: BonusCoef = None,
+        reward_coef: float = 1.0,
+        bonus_kwargs: dict[str, Any] | None = None,
+        bonus_gamma: float | None = None,
+        episodic_bonus: bool = True,
+        value_learning_rate: float | Schedule | None = None,
+        bonus_value_learning_rate: float | Schedule | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._set_bonus(bonus, bonus_coef, reward_coef, bonus_kwargs)
+        self.bonus_gamma = None if bonus_gamma is None else check_number("bonus_gamma", bonus_gamma, 0, 1)
+        self.episodic_bonus = episodic_bonus
+        self.value_learning_rate = value_learning_rate
+        self.bonus_value_learning_rate = bonus_value_learning_rate
+        super().__init__(policy, env, *args, **kwargs)
+
+    def _setup_model(self) -> None:
+        self._setup_bonus()
+        super()._setup_model()
+        if self.bonus is not None:
+            with own_random_stream(derive_seed(self.seed, stream=1)):
+                self.bonus_critic = BonusCritic(self.policy).to(self.device).eval()
+        self._split_optimizer()
+        self._set_learning_rates()
+
+    def _split_optimizer(self) -> None:
+        """Give each network a parameter group of its own, named by ``"network"``, to clip and to schedule."""
+        policy, optimizer = self.policy, self.policy.optimizer
+        critic: list[Any] = [policy.value_net, getattr(policy.mlp_extractor, "value_net", nn.Identity())]
+        networks = {"value": critic}
+        if policy.share_features_extractor:
+            networks["features"] = [policy.features_extractor]
+        else:
+            critic.append(policy.vf_features_extractor)
+        names = {p: name for name, modules in networks.items() for module in modules for p in module.parameters()}
+        groups = []
+        for group in optimizer.param_groups:
+            members = defaultdict(list)
+            for parameter in group["params"]:
+                members[names.get(parameter, "policy")].append(parameter)
+            groups += [group | {"params": parameters, "network": name} for name, parameters in members.items()]
+        optimizer.param_groups = groups
+        if self.bonus_critic is not None:
+            optimizer.add_param_group({"params": list(self.bonus_critic.parameters()), "network": "bonus_value"})
+        fuse(optimizer)
+
+    def _set_learning_rates(self) -> dict[str, float]:
+        rates = {}
+        for group in self.policy.optimizer.param_groups:
+            name = f"{group['network']}_learning_rate"
+            if getattr(self, name, None) is None:
+                name, rate = "learning_rate", self.lr_schedule
+            else:
+                rate = getattr(self, name)
+            rate = rate(self._current_progress_remaining) if callable(rate) else rate
+            group["lr"] = rates[name] = check_number(name, rate, 0)
+        return rates
+
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        # SB3's would give every group the policy's rate.
+        for name, rate in self._set_learning_rates().items():
+            self.logger.record(f"train/{name}", rate)
+
+    def _own_callbacks(self) -> list[BaseCallback]:
+        if self.bonus is not None and self.bonus_critic is None:
+            raise UsageError("This model was made with no bonus, so it has no critic for one. Make a new model.")
+        return [*super()._own_callbacks(), TwoAdvantages()]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        state_dicts, variables = super()._get_torch_save_params()
+        return state_dicts + ([] if self.bonus_critic is None else ["bonus_critic"]), variables
+
+    def _minibatches(self) -> Iterator[tuple[Any, ...]]:
+        """Yield one epoch of the buffer's samples, each followed by the bonus critic's targets."""
+        buffer: Any = self.rollout_buffer
+        has_bonus = self.bonus is not None and hasattr(buffer, "bonus_returns")
+        targets = buffer.swap_and_flatten(buffer.bonus_returns).ravel() if has_bonus else None
+        get_samples = buffer._get_samples
+        drawn = []
+
+        # The buffer does not say which rows it drew.
+        def note_rows(rows: np.ndarray, *args: Any) -> Any:
+            drawn.append(rows)
+            return get_samples(rows, *args)
+
+        buffer._get_samples = note_rows
+        try:
+            for data in buffer.get(self.batch_size * batches_at_once(self.observation_space, self.batch_size)):
+                actions = (
+                    data.actions.long().flatten() if isinstance(self.action_space, spaces.Discrete) else data.actions
+                )
+                bonus_returns = data.returns if targets is None else buffer.to_torch(targets[drawn.pop()])
+                columns = data.old_values, data.old_log_prob, data.advantages, data.returns, bonus_returns
+                yield from minibatches(self.batch_size, data.observations, actions, *columns)
+        finally:
+            del buffer._get_samples
+
+    def train(self) -> None:
+        """SB3's ``PPO.train``, with the bonus critic's loss added and gradients clipped network by network."""
+        critic = self.bonus_critic if self.bonus is not None else None
+        self.policy.set_training_mode(True)
+        if critic is not None:
+            critic.train()
+        optimizer = self.policy.optimizer
+        self._update_learning_rate(optimizer)
+        clip_range = FloatSchedule(self.clip_range)(self._current_progress_remaining)
+        clip_range_vf = self.clip_range_vf and FloatSchedule(self.clip_range_vf)(self._current_progress_remaining)
+        losses = defaultdict(list)
+        log_ratios: list[th.Tensor] = []
+        is_past_target_kl = False
+
+        for epoch in range(self.n_epochs):
+            epoch_start = len(log_ratios)
+            for (
+                observations,
+                actions,
+                old_values,
+                old_log_prob,
+                advantages,
+                returns,
+                bonus_returns,
+            ) in self._minibatches():
+                values, log_prob, entropy = self.policy.evaluate_actions(observations, actions)
+                if self.normalize_advantage and len(advantages) > 1:
+                    deviation, mean = th.std_mean(advantages)
+                    advantages = (advantages - mean) / (deviation + 1e-8)
+                log_ratio = log_prob - old_log_prob
+                ratio = log_ratio.exp()
+                loss = -th.min(advantages * ratio, advantages * ratio.clamp(1 - clip_range, 1 + clip_range)).mean()
+                losses["policy_gradient_loss"].append(loss.item())
+
+                entropy_loss = log_prob.mean() if entropy is None else -entropy.mean()
+                losses["entropy_loss"].append(entropy_loss.item())
+                if self.ent_coef:
+                    loss = loss.add(entropy_loss, alpha=self.ent_coef)
+
+                values = values.flatten()
+                if clip_range_vf is not None:
+                    values = old_values + (values - old_values).clamp(-clip_range_vf, clip_range_vf)
+                value_losses = {"value_loss": F.mse_loss(values, returns)}
+                if critic is not None:
+                    value_losses["bonus_value_loss"] = F.mse_loss(critic(observations).flatten(), bonus_returns)
+                for name, value_loss in value_losses.items():
+                    losses[name].append(value_loss.item())
+                    loss = loss.add(value_loss, alpha=self.vf_coef)
+
+                log_ratios.append(log_ratio.detach())
+                if self.target_kl is not None and (approx_kl := _approx_kl(log_ratios[-1])) > 1.5 * self.target_kl:
+                    is_past_target_kl = True
+                    if self.verbose >= 1:
+                        print(f"Early stopping at step {epoch} due to reaching max kl: {approx_kl:.2f}")
+                    break
+
+                for group in optimizer.param_groups:
+                    for parameter in group["params"]:
+                        parameter.grad = None
+                loss.backward()
+                # One clip over all networks would let a critic's large gradient starve the actor.
+                for group in optimizer.param_groups:
+                    clip_gradients(group["params"], self.max_grad_norm)
+                optimizer.step()
+            self._n_updates += 1
+            if is_past_target_kl:
+                break
+
+        if critic is not None:
+            critic.eval()
+        self._record_training(
+            {name: float(np.mean(values)) for name, values in losses.items()}
+            | {
+                "loss": loss.item(),
+                "approx_kl": _approx_kl(th.cat(log_ratios[epoch_start:])),
+                "clip_fraction": ((th.cat(log_ratios).exp() - 1).abs() > clip_range).float().mean().item(),
+                "clip_range": clip_range,
+                "clip_range_vf": clip_range_vf,
+            }
+        )
+
+    def _record_training(self, metrics: dict[str, Any]) -> None:
+        buffer: Any = self.rollout_buffer
+        metrics["explained_variance"] = explained_variance(buffer.values.ravel(), buffer.returns.ravel())
+        if hasattr(buffer, "bonus_returns"):
+            bonus_fit = explained_variance(buffer.bonus_values.ravel(), buffer.bonus_returns.ravel())
+            metrics["bonus_explained_variance"] = bonus_fit
+        if hasattr(self.policy, "log_std"):
+            metrics["std"] = self.policy.log_std.exp().mean().item()
+        for name, value in metrics.items():
+            if value is not None:
+                self.logger.record(f"train/{name}", value)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+
+def _approx_kl(log_ratios: th.Tensor) -> float:
+    return (log_ratios.exp() - 1 - log_ratios).mean().item()

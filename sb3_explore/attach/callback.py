@@ -1,0 +1,114 @@
+"""One line that adds a bonus to any SB3 or sb3-contrib algorithm."""
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_explore.attach.attachment import Attachment
+from sb3_explore.attach.carried import LiveState
+from sb3_explore.attach.payer import BonusCoef, Payer, check_coefs
+from sb3_explore.bonuses.names import BonusLike, make_bonus
+from sb3_explore.core import Bonus
+from sb3_explore.errors import UsageError
+from sb3_explore.returns import discounted_sum
+
+
+class BonusCallback(Attachment):
+    """Adds a bonus to the algorithm that it is passed to.
+
+    On-policy, the bonus flows back through GAE. Off-policy, it is scored when a batch is sampled, and never stored.
+    The model stays a plain SB3 model. Its zip carries the bonus's state, which a new callback picks up.
+
+    :param bonus: a bonus, or its class, name or import path
+    :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
+    :param reward_coef: multiplies the task's reward; 0 is pure exploration
+    :param bonus_kwargs: keywords for a bonus given by class or name
+    """
+
+    def __init__(
+        self,
+        bonus: BonusLike,
+        bonus_coef: BonusCoef = None,
+        reward_coef: float = 1.0,
+        bonus_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+    ) -> None:
+        check_coefs(bonus_coef, reward_coef)
+        super().__init__(Payer(make_bonus(bonus, bonus_kwargs), bonus_coef), reward_coef, verbose)
+        self._rewards: list[np.ndarray] = []
+
+    @property
+    def bonus(self) -> Bonus:
+        return self.payer.bonus
+
+    def _init_callback(self) -> None:
+        model = self.model
+        if hasattr(model, "bonus_kwargs"):
+            raise UsageError(f"{type(model).__name__} takes its bonus as bonus=, not through a BonusCallback.")
+        if not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm):
+            raise UsageError(f"{type(model).__name__} has no rollout or replay buffer to add a bonus to.")
+        state = getattr(model, "bonus_state", None)
+        if isinstance(state, LiveState) and state.learn_started == model.start_time:
+            raise UsageError("A model takes one BonusCallback at a time. To combine two bonuses, pass first * second.")
+        self._restore_buffer()
+        super()._init_callback()
+
+    def _on_rollout_start(self) -> None:
+        self._restore_buffer()
+        self._rewards = []
+        super()._on_rollout_start()
+
+    def _on_step(self) -> bool:
+        # A copy, since SB3 goes on to add the time-limit bootstrap to this array.
+        self._rewards.append(self.locals["rewards"].astype(np.float64))
+        return super()._on_step()
+
+    def _on_rollout_end(self) -> None:
+        model: Any = self.model
+        if isinstance(self.model, OffPolicyAlgorithm):
+            model.replay_buffer = _ScoredReplay(model.replay_buffer, self)
+            return
+        # SB3 has already run GAE. GAE is linear, so what is added to the rewards can be summed on its own.
+        buffer = model.rollout_buffer
+        dones = np.vstack([buffer.episode_starts[1:], self.locals["dones"]])
+        rewards, bonuses = np.array(self._rewards), self.pay_rollout()
+        added = (self.reward_coef - 1) * rewards + bonuses
+        credit = discounted_sum(added, dones, buffer.gamma * buffer.gae_lambda)
+        buffer.rewards += added
+        buffer.advantages += credit
+        buffer.returns += credit
+        self.record_share(bonuses, self.reward_coef * rewards)
+
+    def _on_training_end(self) -> None:
+        self._restore_buffer()
+        super()._on_training_end()
+
+    def _restore_buffer(self) -> None:
+        if isinstance(scored := getattr(self.model, "replay_buffer", None), _ScoredReplay):
+            vars(self.model)["replay_buffer"] = scored.buffer
+
+
+class _ScoredReplay:
+    """Stands in for the model's replay buffer while the model trains."""
+
+    def __init__(self, buffer: ReplayBuffer, callback: BonusCallback) -> None:
+        self.buffer = buffer
+        self._callback = callback
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        return self._callback.sample(self.buffer, batch_size, env)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.buffer, name)
+
+    # Ctrl-C during training leaves this in place. It then saves as the real buffer, and steps aside at the next step.
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return next, (iter([self.buffer]),)
+
+    def add(self, *args: Any, **kwargs: Any) -> None:
+        self._callback._restore_buffer()
+        self.buffer.add(*args, **kwargs)

@@ -1,0 +1,85 @@
+"""The ``bonus_coef`` that applies when none is given."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from sb3_explore.features.moments import RecentMean
+
+# A bonus changes fastest at first, so the first half of calibration is not averaged into the second.
+CALIBRATION_STEPS = 4096
+# The mean bonus of a step, as a multiple of the task's reward a step, before and after the task has paid anything.
+SEARCHING_SHARE = 2.0
+PAID_SHARE = 0.5
+# A task that has paid nothing gives no unit to go by. This stands out from a fresh network's noise.
+LEAST_SEARCHING_BONUS = 0.1
+_LONGEST_HORIZON = 1000
+
+
+class AutoScale:
+    """Sizes the bonus against the task's rewards at the start, and from then on holds the scale or lowers it.
+
+    It never rises again, so the bonus fades as states get familiar. Once the task has paid, the mean bonus is kept
+    below what putting off that pay for a step would cost, so that the agent gains nothing by farming it.
+    """
+
+    def __init__(self) -> None:
+        self.gamma = 0.99
+        self.coef = 1.0
+        self.is_calibrated = False
+        self._has_paid = False
+        self._is_second_half = False
+        self._reward_rate = 0.0  # the highest that any environment's discounted mean of |r| has been
+        self._traces = np.zeros(0)
+        self._unscored_steps = self._steps = 0
+        self._scores = RecentMean(2 * CALIBRATION_STEPS)
+
+    def set_gamma(self, gamma: float) -> None:
+        """Take the learner's discount, which says what a step's delay costs."""
+        self.gamma = min(gamma, 1 - 1 / _LONGEST_HORIZON)
+
+    def see_rewards(self, rewards: np.ndarray) -> None:
+        """Take in one step's rewards, one an environment, in the units that the learner gets."""
+        if self._traces.shape != rewards.shape:
+            self._traces = np.zeros(rewards.shape)
+        self._traces = self.gamma * self._traces + (1 - self.gamma) * np.abs(rewards)
+        self._reward_rate = max(self._reward_rate, float(self._traces.max()))
+        self._has_paid = self._has_paid or bool(rewards.max() > 0)
+        self._unscored_steps += len(rewards)
+
+    def see_scores(self, mean_size: float) -> None:
+        """Take in the mean size of the scores about to be paid, and move ``coef``."""
+        # Scores are weighed by steps collected, so that replaying more or less does not change the pace.
+        steps, self._unscored_steps = self._unscored_steps, 0
+        half = CALIBRATION_STEPS // 2
+        if not self._is_second_half and self._steps >= half and steps:
+            self._is_second_half, self._steps, self._scores = True, 0, RecentMean(self._scores.window)
+        self._steps += steps
+        self._scores.add(mean_size * steps, steps)
+        if size := self._scores.value or mean_size:
+            fitting = self._largest_mean_bonus() / size
+            self.coef = min(self.coef, fitting) if self.is_calibrated else fitting
+            self.is_calibrated = self.is_calibrated or (self._is_second_half and self._steps >= half)
+
+    def _largest_mean_bonus(self) -> float:
+        if self._has_paid:
+            return PAID_SHARE * self._reward_rate
+        return max(SEARCHING_SHARE * self._reward_rate, LEAST_SEARCHING_BONUS)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "coef": self.coef,
+            "is_calibrated": self.is_calibrated,
+            "is_second_half": self._is_second_half,
+            "has_paid": self._has_paid,
+            "reward_rate": self._reward_rate,
+            "steps": self._steps,
+            "scores": asdict(self._scores),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.coef, self.is_calibrated = state["coef"], state["is_calibrated"]
+        self._is_second_half, self._has_paid = state["is_second_half"], state["has_paid"]
+        self._reward_rate, self._steps = state["reward_rate"], state["steps"]
+        self._scores = RecentMean(**state["scores"])

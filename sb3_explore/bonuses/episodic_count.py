@@ -1,0 +1,79 @@
+"""Visit counts that start again with each episode."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_explore.core import Bonus, EpisodeMemory, Observations, Transitions
+from sb3_explore.features.cells import Cells, check_bins
+from sb3_explore.features.moments import RecentMean
+from sb3_explore.features.spaces import Select, Selection
+
+
+class VisitMemory(EpisodeMemory):
+    """Counts each episode's visits to each cell, the first observation included."""
+
+    def __init__(
+        self, n_envs: int, space: spaces.Space, select: Select, bins: Any, bounds: Any, first_visit_only: bool
+    ) -> None:
+        self._selection = Selection(space, select)
+        self._cells = Cells(list(self._selection.spaces.values()), bins, bounds)
+        self._first_visit_only = first_visit_only
+        self._counts: list[Counter[int]] = [Counter() for _ in range(n_envs)]
+
+    def begin(self, envs: np.ndarray, observations: Observations) -> None:
+        for env, key in zip(envs, self._cells(self._selection(observations)), strict=True):
+            self._counts[env] = Counter([key])
+
+    def visit(self, step: Transitions) -> np.ndarray:
+        visits = []
+        for counts, key in zip(self._counts, self._cells(self._selection(step.next_observations)), strict=True):
+            counts[key] += 1
+            visits.append(counts[key])
+        return np.equal(visits, 1).astype(np.float64) if self._first_visit_only else 1 / np.sqrt(visits)
+
+
+@dataclass(eq=False)
+class EpisodicCount(Bonus):
+    """ξ = 1 on the episode's first visit to the cell of s′, and 0 on later ones.
+
+    :param bins: cells along each continuous dimension: one number, or one a dimension
+    :param bounds: (low, high) of the grid, in place of the observation space's
+    :param first_visit_only: if false, the n-th visit pays 1/√n
+    :param select: the indices or Dict keys that count as novel
+    """
+
+    bins: int | Sequence[int] = 20
+    bounds: Any = None
+    _: KW_ONLY
+    first_visit_only: bool = True
+    select: Select = None
+
+    def __post_init__(self) -> None:
+        check_bins(self.bins)
+
+    def build(self) -> None:
+        self.make_memory(1)  # fails now on settings that do not fit the space
+        self._new_share = RecentMean()
+
+    def make_memory(self, n_envs: int) -> EpisodeMemory:
+        return VisitMemory(n_envs, self.observation_space, self.select, self.bins, self.bounds, self.first_visit_only)
+
+    def score(self, batch: Transitions) -> np.ndarray:
+        return batch.factors().astype(np.float64)
+
+    def update(self, batch: Transitions) -> None:
+        self._new_share.add(np.count_nonzero(batch.factors() == 1), len(batch))
+
+    def metrics(self) -> dict[str, float]:
+        return {"new_cell_share": self._new_share.value}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass

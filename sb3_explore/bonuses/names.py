@@ -1,0 +1,65 @@
+"""Making a bonus from its name."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from sb3_explore.bonuses.count import CountBonus
+from sb3_explore.bonuses.episodic_count import EpisodicCount
+from sb3_explore.bonuses.rnd import RND
+from sb3_explore.core import Bonus
+from sb3_explore.errors import UsageError, unknown
+from sb3_explore.lookup import check_keywords, import_object
+
+#: A bonus, its class, its name, a product of names such as "e3b*rnd", or an import path.
+BonusLike: TypeAlias = Bonus | type[Bonus] | str
+
+BONUSES: dict[str, type[Bonus]] = {
+    "tabular": CountBonus,
+    "rnd": RND,
+    "episodic_count": EpisodicCount,
+}
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold().replace("_", "").replace("-", "")
+
+
+_NAMES = {_folded(alias): name for name, cls in BONUSES.items() for alias in (name, cls.__name__)}
+_NAMES |= {"count": "tabular", "counts": "tabular"}
+
+
+def canonical_name(name: str) -> str:
+    """Spell a bonus's name as ``BONUSES`` does. An import path stays as it is."""
+    if "*" in name:
+        return "*".join(map(canonical_name, name.split("*")))
+    if "." in name or ":" in name:
+        return name.strip()
+    if _folded(name) not in _NAMES:
+        raise unknown("bonus", name, BONUSES)
+    return _NAMES[_folded(name)]
+
+
+def make_bonus(bonus: BonusLike, bonus_kwargs: Mapping[str, Any] | None = None) -> Bonus:
+    """Return ``bonus`` itself, or a fresh one of that class, name or import path.
+
+    :param bonus_kwargs: the constructor's keywords; for a product, a dict of them under each factor's name
+    """
+    kwargs = dict(bonus_kwargs or {})
+    if isinstance(bonus, Bonus):
+        if kwargs:
+            raise UsageError("bonus_kwargs goes with a bonus's name or class. This bonus is already made.")
+        return bonus
+    if isinstance(bonus, str):
+        first, *others = names = canonical_name(bonus).split("*")
+        if others:
+            for key in kwargs.keys() - set(names):
+                raise unknown("factor in bonus_kwargs", key, names)
+            product = make_bonus(first, kwargs.get(first))
+            for name in others:
+                product = product * make_bonus(name, kwargs.get(name))
+            return product
+        bonus = BONUSES.get(first) or import_object(first)
+    if not (isinstance(bonus, type) and issubclass(bonus, Bonus)):
+        raise UsageError(f"bonus must be a Bonus, or the class, name or import path of one, not {bonus!r}.")
+    check_keywords(bonus, kwargs)
+    return bonus(**kwargs)

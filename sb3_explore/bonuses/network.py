@@ -1,0 +1,158 @@
+"""What the bonuses with networks have in common."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+from sb3_explore.core import Bonus, Observations, Transitions
+from sb3_explore.core.bonus import derive_seed
+from sb3_explore.errors import check_integer, check_number
+from sb3_explore.features.inputs import ExtractorInputs, Inputs
+from sb3_explore.features.moments import RecentMean
+from sb3_explore.features.networks import fuse, mlp, own_random_stream
+from sb3_explore.features.spaces import Select, Selection, rows_at_once
+
+SelfNetworkBonus = TypeVar("SelfNetworkBonus", bound="NetworkBonus")
+
+
+class Encoder(nn.Module):
+    """An extractor, then an MLP that may read an encoded action too."""
+
+    def __init__(self, inputs: Inputs, net_arch: Sequence[int], output_dim: int, action_dim: int = 0) -> None:
+        super().__init__()
+        self.extractor = inputs.make_extractor()
+        self.head = mlp(self.extractor.features_dim + action_dim, net_arch, output_dim)
+
+    def forward(self, inputs: Any, actions: th.Tensor | None = None) -> th.Tensor:
+        features = self.extractor(inputs)
+        return self.head(features if actions is None else th.cat([features, actions], dim=1))
+
+
+@dataclass(eq=False, kw_only=True)
+class NetworkBonus(Bonus):
+    """A bonus that learns by gradient steps. A subclass gives its networks, its score and its loss.
+
+    :param learning_rate: Adam's
+    :param batch_size: take one gradient step for each so many new steps, however they arrive.
+        None takes one step for each call of ``update``.
+    :param net_arch: the hidden layers of each network
+    :param select: the indices or Dict keys that count as novel
+    :param features_extractor_class: one of SB3's, in place of the built-in scaling and CNN
+    """
+
+    learning_rate: float = 1e-3
+    batch_size: int | None = 64
+    net_arch: Sequence[int] = (64, 64)
+    select: Select = None
+    features_extractor_class: type[BaseFeaturesExtractor] | None = None
+    features_extractor_kwargs: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        check_number("learning_rate", self.learning_rate, 0)
+        if self.batch_size is not None:
+            check_integer("batch_size", self.batch_size)
+        if self.seed is not None:
+            check_integer("seed", self.seed, 0)
+        for width in self.net_arch:
+            check_integer("A width in net_arch", width)
+
+    @abstractmethod
+    def _make_networks(self) -> dict[str, nn.Module]:
+        """Return the networks by name. Those whose parameters need no gradient stay as they were drawn."""
+
+    @abstractmethod
+    def _score(self, batch: Transitions) -> th.Tensor:
+        """Return ξ for each row."""
+
+    def _loss(self, batch: Transitions) -> th.Tensor:
+        return self._score(batch).mean()
+
+    def build(self) -> None:
+        selection = Selection(self.observation_space, self.select)
+        if self.features_extractor_class is None:
+            self.inputs = Inputs(selection)
+        else:
+            extractor = partial(self.features_extractor_class, **(self.features_extractor_kwargs or {}))
+            self.inputs = ExtractorInputs(selection, extractor)
+        self._action_inputs = Inputs(Selection(self.action_space))
+        self.action_dim = self._action_inputs.make_extractor().features_dim
+        self.rng = np.random.default_rng(derive_seed(self.seed, stream=0))
+        with own_random_stream(derive_seed(self.seed, stream=1)):
+            self.networks = nn.ModuleDict(self._make_networks())
+            self.networks.apply(partial(BasePolicy.init_weights, gain=math.sqrt(2)))
+        # Always in evaluation mode: dropout or batch statistics would tie a score to chance or to other rows.
+        self.networks.to(self.device).eval()
+        # One list of all parameters, so that a bonus with none to train needs no special case.
+        self.optimizer = th.optim.Adam(self.networks.parameters(), self.learning_rate)
+        fuse(self.optimizer)
+        self._waiting: list[Transitions] = []
+        self._recent_loss = RecentMean()
+        self._chunk = rows_at_once(self.observation_space)
+
+    def _encode(self, observations: Observations) -> Any:
+        return self.inputs(observations, self.device)
+
+    def _encode_actions(self, actions: np.ndarray) -> th.Tensor:
+        return self._action_inputs(actions, self.device)[0]
+
+    def score(self, batch: Transitions) -> np.ndarray:
+        with th.no_grad():
+            parts = [self._score(part).cpu().numpy() for part in batch.split(self._chunk)]
+        return np.concatenate(parts, dtype=np.float64)
+
+    def update(self, batch: Transitions) -> None:
+        rows = len(batch) + sum(map(len, self._waiting))
+        size = self.batch_size or max(rows, 1)
+        if rows < size:
+            self._waiting.append(batch[np.arange(len(batch))])  # a copy: the caller may reuse its arrays
+            return
+        batch = Transitions.concatenate([*self._waiting, batch])
+        ready = rows - rows % size
+        self._waiting = [batch[np.arange(ready, rows)]] if ready < rows else []
+        self.inputs.update(batch[:ready].observations)
+        for indices in self.rng.permutation(ready).reshape(-1, size):
+            self._learn(batch[indices])
+
+    def _learn(self, batch: Transitions) -> None:
+        with th.enable_grad():
+            loss = self._loss(batch)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self._recent_loss.add(loss.item() * len(batch), len(batch))
+
+    def metrics(self) -> dict[str, float]:
+        return {"loss": self._recent_loss.value} if self._recent_loss.rows else {}
+
+    def to(self: SelfNetworkBonus, device: th.device | str) -> SelfNetworkBonus:
+        if self.is_set_up and th.device(device) != self.device:
+            self.networks.to(device)
+            self.optimizer.load_state_dict(self.optimizer.state_dict())  # moves Adam's moments to their parameters
+        return super().to(device)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {
+            "networks": self.networks.state_dict(),
+            "optimizer": self.optimizer.state_dict()["state"],
+            "inputs": self.inputs.state_dict(),
+            "rng": self.rng.bit_generator.state,
+            "waiting": [asdict(batch) for batch in self._waiting],
+        }
+        return deepcopy(state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.networks.load_state_dict(state["networks"])
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": deepcopy(state["optimizer"])})
+        self.inputs.load_state_dict(state["inputs"])
+        self.rng.bit_generator.state = state["rng"]
+        self._waiting = [Transitions(**fields) for fields in state["waiting"]]

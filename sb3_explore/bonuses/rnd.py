@@ -1,0 +1,42 @@
+"""Random network distillation (Burda et al., 2018)."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch as th
+from torch import nn
+
+from sb3_explore.bonuses.network import Encoder, NetworkBonus
+from sb3_explore.bonuses.subject import check_on, states
+from sb3_explore.core import Transitions
+from sb3_explore.errors import check_integer
+
+
+@dataclass(eq=False)
+class RND(NetworkBonus):
+    """ξ = ‖f(s) − f̄(s)‖²: how far a trained network f still is from a frozen random one f̄.
+
+    :param on: judge the ``"state"``, the ``"next_state"`` or the ``"state_action"`` pair
+    :param seed: of the networks; derived from the model's if left out
+    :param output_dim: how many numbers each network gives
+    """
+
+    on: str = "state"
+    seed: int | None = None
+    _: KW_ONLY
+    output_dim: int = 16
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.on = check_on(self.on)
+        check_integer("output_dim", self.output_dim)
+
+    def _make_networks(self) -> dict[str, nn.Module]:
+        action_dim = self.action_dim if self.on == "state_action" else 0
+        self.predictor = Encoder(self.inputs, self.net_arch, self.output_dim, action_dim)
+        self.target = Encoder(self.inputs, self.net_arch, self.output_dim, action_dim).requires_grad_(False)
+        return {"predictor": self.predictor, "target": self.target}
+
+    def _score(self, batch: Transitions) -> th.Tensor:
+        inputs = self._encode(states(batch, self.on))
+        actions = self._encode_actions(batch.actions) if self.on == "state_action" else None
+        return (self.predictor(inputs, actions) - self.target(inputs, actions)).square().sum(dim=1)

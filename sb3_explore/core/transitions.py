@@ -1,0 +1,87 @@
+"""A batch of steps (s, a, s′)."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+#: An array with rows first, or for a Dict space a dict of such arrays.
+Observations: TypeAlias = Any
+
+
+def take(observations: Observations, rows: Any) -> Observations:
+    """Index the rows of an array, or of every array in a dict."""
+    if isinstance(observations, dict):
+        return {key: part[rows] for key, part in observations.items()}
+    return observations[rows]
+
+
+def join(batches: Sequence[Observations]) -> Observations:
+    """Concatenate rows, key by key for dicts."""
+    if isinstance(batches[0], dict):
+        return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+    return np.concatenate(batches)
+
+
+def as_row(observation: Any) -> Observations:
+    """Copy one observation into a batch of one."""
+    if isinstance(observation, dict):
+        return {key: np.array([part]) for key, part in observation.items()}
+    return np.array([observation])
+
+
+def put(observations: Observations, row: int, observation: Any) -> None:
+    """Overwrite one row with one observation."""
+    if isinstance(observations, dict):
+        for key, part in observations.items():
+            part[row] = observation[key]
+    else:
+        observations[row] = observation
+
+
+@dataclass(eq=False, slots=True)
+class Transitions:
+    """Steps as a bonus sees them: NumPy arrays with rows first, in the environment's own units.
+
+    :param next_observations: on an episode's last step, the true final observation
+    :param episodic_factors: what the episode's memory made of each step when it was collected; 1 if left out
+    """
+
+    observations: Observations
+    actions: np.ndarray
+    next_observations: Observations
+    episodic_factors: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    def __getitem__(self, rows: slice | np.ndarray | list[int]) -> "Transitions":
+        factors = None if self.episodic_factors is None else self.episodic_factors[rows]
+        return Transitions(
+            take(self.observations, rows), self.actions[rows], take(self.next_observations, rows), factors
+        )
+
+    def factors(self) -> np.ndarray:
+        """Return the episodic factors, or ones for steps that no memory saw."""
+        return np.ones(len(self)) if self.episodic_factors is None else self.episodic_factors
+
+    def split(self, size: int) -> Iterator["Transitions"]:
+        """Yield consecutive batches of at most ``size`` rows."""
+        if len(self) <= size:
+            yield self
+        else:
+            yield from (self[start : start + size] for start in range(0, len(self), size))
+
+    @staticmethod
+    def concatenate(batches: Sequence["Transitions"]) -> "Transitions":
+        """Join batches, in order."""
+        if len(batches) == 1:
+            return batches[0]
+        is_episodic = any(batch.episodic_factors is not None for batch in batches)
+        return Transitions(
+            join([batch.observations for batch in batches]),
+            join([batch.actions for batch in batches]),
+            join([batch.next_observations for batch in batches]),
+            join([batch.factors() for batch in batches]) if is_episodic else None,
+        )

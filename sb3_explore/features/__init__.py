@@ -1,0 +1,5 @@
+"""Observations as cells to count, and as tensors for networks."""
+
+from sb3_explore.features.extractors import GridExtractor, ScaledExtractor
+
+__all__ = ["GridExtractor", "ScaledExtractor"]

@@ -1,0 +1,90 @@
+"""A fixed grid over a space, for counting."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_explore.errors import UsageError, check_integer
+from sb3_explore.features.spaces import finite_bounds, flat_size, is_code_grid
+
+# A dimension with no bounds is cut evenly in asinh(x), with `bins` cells to this span: about −3.6 to 3.6.
+_UNBOUNDED_SPAN = 4.0
+
+
+class Cells:
+    """Maps rows to the keys of their cells. The grid depends on no data, so a cell never moves.
+
+    :param parts: the spaces whose product is cut up
+    :param bins: cells along each continuous dimension: one number, or one a dimension
+    :param bounds: (low, high) in place of the spaces' own, each one number or one a continuous dimension
+    """
+
+    def __init__(self, parts: Sequence[spaces.Space], bins: int | Sequence[int], bounds: Any = None) -> None:
+        low, width, bounded, continuous = map(np.concatenate, zip(*map(_axes, parts), strict=True))
+        size = int(continuous.sum())
+        if bounds is not None:
+            low[continuous], width[continuous], bounded[continuous] = finite_bounds(_as_box(bounds, size))
+        counts = np.ones(len(low))
+        counts[continuous] = _spread("bins", bins, size)
+        self._unbounded = np.flatnonzero(continuous & ~bounded)
+        width[self._unbounded] = _UNBOUNDED_SPAN
+        self._low, self._width, self._bins = low, width, counts
+        self._first = np.where(bounded, 0, -(2.0**62))
+        self._last = np.where(bounded, counts - 1, 2.0**62)
+        self._multipliers = _scrambled_odd_numbers(len(low))
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> list[int]:
+        """Return one 64-bit key a row: a hash of the cell's coordinates, so that no table spans the grid."""
+        if len(arrays[0]) == 0:
+            return []
+        values = np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1, dtype=np.float64)
+        if np.isnan(values).any():
+            raise FloatingPointError("The environment returned an observation that holds NaN, which is in no cell.")
+        if len(self._unbounded):
+            values[:, self._unbounded] = np.arcsinh(values[:, self._unbounded])
+        cells = np.floor((values - self._low) * self._bins / self._width)
+        return (np.minimum(np.maximum(cells, self._first), self._last).astype(np.int64) @ self._multipliers).tolist()
+
+    @staticmethod
+    def pair(first: list[int], second: list[int]) -> list[int]:
+        """Return the keys of the product of two grids."""
+        return (np.array(first, dtype=np.int64) * 0x2545F4914F6CDD1D + np.array(second, dtype=np.int64)).tolist()
+
+
+def check_bins(bins: Any) -> None:
+    """Raise unless ``bins`` is a positive whole number, or a list of them."""
+    for count in np.ravel(bins).tolist():
+        check_integer("bins", count)
+
+
+def _axes(space: spaces.Space) -> tuple[np.ndarray, ...]:
+    size = flat_size(space)
+    if isinstance(space, spaces.Box) and not is_code_grid(space):
+        return *finite_bounds(space), np.ones(size, dtype=bool)
+    return np.zeros(size), np.ones(size), np.zeros(size, dtype=bool), np.zeros(size, dtype=bool)
+
+
+def _spread(name: str, value: Any, size: int) -> np.ndarray:
+    array = np.ravel(np.asarray(value, dtype=np.float64))
+    if len(array) not in (1, size):
+        raise UsageError(f"{name} has {len(array)} entries, but there are {size} continuous dimensions.")
+    return np.broadcast_to(array, size)
+
+
+def _as_box(bounds: Any, size: int) -> spaces.Box:
+    if not hasattr(bounds, "__len__") or len(bounds) != 2:
+        raise UsageError(f"bounds must be a pair (low, high), not {bounds!r}.")
+    low, high = (_spread("bounds", side, size) for side in bounds)
+    if not np.all(low <= high):
+        raise UsageError(f"bounds must be (low, high) with low below high, not {bounds!r}.")
+    return spaces.Box(low, high, dtype=np.float64)
+
+
+def _scrambled_odd_numbers(count: int) -> np.ndarray:
+    """SplitMix64's outputs. Saved counts depend on them, so they come from a formula, not a library's generator."""
+    numbers = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)
+    return (numbers | np.uint64(1)).view(np.int64)

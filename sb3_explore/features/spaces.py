@@ -1,0 +1,131 @@
+"""What a space says about its values, and picking a part of it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_explore.core import Observations
+from sb3_explore.errors import UsageError, check_integer, unknown
+
+#: Indices into a flattened observation; or Dict keys, alone or mapped to their own indices.
+Select: TypeAlias = int | str | Sequence[int] | Sequence[str] | Mapping[str, Sequence[int] | None] | None
+
+# Environments write "no bound" as inf, as the largest float or integer, or as some huge round number.
+_NO_BOUND = 1e9
+_LARGEST_CODE_GRID = 12
+
+
+def finite_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the flat low and width, and where they are real. Elsewhere they are 0 and 1; a width is never 0."""
+    low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+    bounded = (np.abs(low) < _NO_BOUND) & (np.abs(high) < _NO_BOUND)
+    low, high = np.where(bounded, low, 0.0), np.where(bounded, high, 1.0)
+    return low, np.where(high > low, high - low, 1.0), bounded
+
+
+def is_code_grid(space: spaces.Space) -> bool:
+    """Tell whether this is a tiny byte image, such as MiniGrid's view, whose values may be codes, not brightness."""
+    shape = space.shape or ()
+    if len(shape) != 3 or space.dtype != np.uint8:
+        return False
+    # Stacked frames can have more channels than rows, so the two sides are the two smallest axes.
+    return sorted(shape)[1] <= _LARGEST_CODE_GRID
+
+
+def is_picture(space: spaces.Space) -> bool:
+    """Tell whether this is an image large enough for a convolutional network."""
+    return isinstance(space, spaces.Box) and len(space.shape) == 3 and sorted(space.shape)[1] > _LARGEST_CODE_GRID
+
+
+def flat_size(space: spaces.Space) -> int:
+    """Return how many numbers one value of ``space`` is stored as."""
+    if isinstance(space, spaces.Dict):
+        return sum(map(flat_size, space.values()))
+    return math.prod(space.shape or ())
+
+
+def rows_at_once(space: spaces.Space) -> int:
+    """Return how many rows to handle in one call: enough to hide the overhead, few enough to spare memory."""
+    return max(1, min(4096, 2**21 // flat_size(space)))
+
+
+class Selection:
+    """The parts of an observation that count as novel.
+
+    ``spaces`` names each part, and calling the selection returns their arrays in the same order.
+    """
+
+    def __init__(self, space: spaces.Space, select: Select = None) -> None:
+        self.is_dict = isinstance(space, spaces.Dict)
+        self.spaces: dict[str, spaces.Space] = {}
+        self._parts: list[tuple[str, tuple[int, ...], np.ndarray | None]] = []
+        if isinstance(space, spaces.Dict):
+            for key, indices in _indices_by_key(space, select).items():
+                self._add(key, space[key], indices)
+        else:
+            self._add("observation", space, select)
+
+    def _add(self, key: str, space: spaces.Space, select: Any) -> None:
+        if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            raise UsageError(
+                f"A bonus cannot read the {type(space).__name__} space of {key!r}. Use Box, Discrete, MultiDiscrete, "
+                "MultiBinary or a Dict of them, and leave other keys out with select=."
+            )
+        indices = None if select is None else _check_indices(select, flat_size(space))
+        self.spaces[key] = space if indices is None else _subspace(space, indices)
+        self._parts.append((key, space.shape or (), indices))
+
+    def __call__(self, observations: Observations) -> list[np.ndarray]:
+        arrays = []
+        for key, shape, indices in self._parts:
+            array = np.asarray(observations[key] if self.is_dict else observations)
+            if array.shape[1:] != shape:
+                array = _conform(array, shape)
+            arrays.append(array if indices is None else array.reshape(len(array), math.prod(shape))[:, indices])
+        return arrays
+
+
+def _conform(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if len(shape) == 3 and array.shape[1:] == (*shape[1:], shape[0]):
+        return array.transpose(0, 3, 1, 2)  # the environment's own image, for a bonus that SB3 fed channels first
+    if math.prod(array.shape[1:]) != math.prod(shape):
+        raise UsageError(f"This bonus takes rows of shape {shape}, but got a batch of shape {array.shape}.")
+    return array.reshape(len(array), *shape)
+
+
+def _indices_by_key(space: spaces.Dict, select: Any) -> dict[str, Any]:
+    keys = list(space) if select is None else [select] if isinstance(select, str | int) else list(select)
+    if not keys:
+        raise UsageError("select is empty. Name at least one key.")
+    for key in keys:
+        if key not in space.spaces:
+            raise unknown("key in select", str(key), space)
+    return {key: select[key] if isinstance(select, Mapping) else None for key in keys}
+
+
+def _check_indices(select: Any, size: int) -> np.ndarray:
+    indices = [check_integer("An index in select", index, -size, size - 1) for index in np.ravel(select).tolist()]
+    if not indices:
+        raise UsageError("select is empty. Name at least one index.")
+    return np.array(indices)
+
+
+def _subspace(space: spaces.Space, indices: np.ndarray) -> spaces.Space:
+    if isinstance(space, spaces.Box):
+        if is_code_grid(space):
+            return spaces.MultiDiscrete(np.full(len(indices), 256))
+        return spaces.Box(space.low.ravel()[indices], space.high.ravel()[indices], dtype=space.low.dtype.type)
+    sizes, starts = categories(space)
+    return spaces.MultiDiscrete(sizes[indices], start=starts[indices])
+
+
+def categories(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
+    """Return how many values each entry of a discrete space takes, and its first value."""
+    if isinstance(space, spaces.Discrete):
+        return np.array([space.n]), np.array([space.start])
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec.ravel().astype(np.int64), space.start.ravel().astype(np.int64)
+    return np.full(flat_size(space), 2), np.zeros(flat_size(space), dtype=np.int64)
