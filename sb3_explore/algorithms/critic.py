@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -11,6 +12,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
 from sb3_explore.features.networks import DirectSequential
+from sb3_explore.features.spaces import is_plain_box
 
 
 class BonusCritic(nn.Module):
@@ -18,9 +20,11 @@ class BonusCritic(nn.Module):
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
         super().__init__()
-        self._preprocess = partial(
-            preprocess_obs, observation_space=policy.observation_space, normalize_images=policy.normalize_images
-        )
+        self._preprocess: Any = th.Tensor.float
+        if not is_plain_box(space := policy.observation_space):
+            self._preprocess = partial(
+                preprocess_obs, observation_space=space, normalize_images=policy.normalize_images
+            )
         net_arch = policy.net_arch.get("vf", []) if isinstance(policy.net_arch, dict) else policy.net_arch
         self.features_extractor = policy.make_features_extractor()
         layers = create_mlp(self.features_extractor.features_dim, 1, net_arch, policy.activation_fn)

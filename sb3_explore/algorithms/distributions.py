@@ -21,10 +21,10 @@ class DirectCategorical(CategoricalDistribution):
     def log_prob(self, actions: th.Tensor) -> th.Tensor:
         if actions.shape != self.log_probs.shape[:-1]:
             return super().log_prob(actions)
-        return self.log_probs.gather(-1, actions.long().unsqueeze(-1)).squeeze(-1)
+        return self.log_probs.gather(-1, actions.long().unsqueeze(-1)).view_as(actions)
 
     def entropy(self) -> th.Tensor:
-        return -(self.log_probs.exp() * self.log_probs).sum(dim=-1)
+        return -th.linalg.vecdot(self.log_probs.exp(), self.log_probs)
 
     def sample(self) -> th.Tensor:
         # The race of exponentials that th.multinomial runs, without its checks.

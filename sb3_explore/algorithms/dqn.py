@@ -9,7 +9,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import obs_as_tensor, polyak_update
+from stable_baselines3.common.utils import polyak_update
 from torch.nn import functional as F
 
 from sb3_explore.algorithms.base import BonusAlgorithm
@@ -20,7 +20,7 @@ from sb3_explore.attach.recorder import observation_normalizer
 from sb3_explore.attach.replay import end_windows
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.errors import choose
-from sb3_explore.features.networks import clip_gradients, fuse
+from sb3_explore.features.descent import Descent, fuse
 
 _LOSSES = {"huber": F.smooth_l1_loss, "mse": F.mse_loss}
 # These draw each row on its own, so one large sample is as good as several small ones.
@@ -89,13 +89,12 @@ class BonusDQN(BonusAlgorithm, DQN):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """Act ε-greedily, with a coin for each environment where SB3 tosses one for all."""
-        is_overridden = type(self).predict is not DQN.predict or type(self.policy).predict is not BasePolicy.predict
-        if self.num_timesteps < learning_starts or is_overridden:
+        if self.num_timesteps < learning_starts or type(self).predict is not DQN.predict:
             return super()._sample_action(learning_starts, action_noise, n_envs)
-        # predict() checks and copies its input, which here comes straight from the environment.
-        with th.no_grad():
-            observations = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
-            actions = self.policy._predict(observations, deterministic=False).cpu().numpy()
+        if type(self.policy) is DQNMlpPolicy:
+            actions = self.policy.q_net.best_actions(self._last_obs)
+        else:
+            actions, _ = self.policy.predict(self._last_obs)  # type: ignore[arg-type]
         for env in range(n_envs):
             if np.random.rand() < self.exploration_rate:
                 actions[env] = self.action_space.sample()
@@ -137,20 +136,15 @@ class BonusDQN(BonusAlgorithm, DQN):
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self.policy.set_training_mode(True)
-        optimizer = self.policy.optimizer
-        self._update_learning_rate(optimizer)
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._update_learning_rate(self.policy.optimizer)
+        descent = Descent(self.policy.optimizer, self.max_grad_norm)
         losses: list[float] = []
         while (steps := min(gradient_steps - len(losses), self._steps_with_fixed_targets(batch_size))) > 0:
             samples = self._sample(steps * batch_size)
             columns = samples.observations, samples.actions.long(), self._targets(samples)
             for observations, actions, targets in minibatches(batch_size, *columns):
                 loss = _LOSSES[self.loss](self.q_net(observations).gather(1, actions), targets)
-                for parameter in parameters:
-                    parameter.grad = None
-                loss.backward()
-                clip_gradients(parameters, self.max_grad_norm)
-                optimizer.step()
+                descent.step(loss)
                 losses.append(loss.item())
             self._n_updates += steps
             if self.target_update_unit == "gradient_step" and self._n_updates % self.target_update_interval == 0:

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
@@ -13,18 +13,19 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import FloatSchedule, explained_variance
 from torch import nn
-from torch.nn import functional as F
 
 from sb3_explore.algorithms.base import BonusAlgorithm
-from sb3_explore.algorithms.batches import batches_at_once, minibatches
+from sb3_explore.algorithms.batches import batches_at_once, minibatches, normalized
 from sb3_explore.algorithms.critic import BonusCritic
+from sb3_explore.algorithms.objective import Objective
 from sb3_explore.algorithms.policies import PPOCnnPolicy, PPOMlpPolicy, PPOMultiInputPolicy
 from sb3_explore.algorithms.rollout import TwoAdvantages
 from sb3_explore.attach.payer import BonusCoef
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_number
-from sb3_explore.features.networks import clip_gradients, fuse, own_random_stream
+from sb3_explore.features.descent import Descent, fuse
+from sb3_explore.features.networks import own_random_stream
 
 
 class DualCriticPPO(BonusAlgorithm, PPO):
@@ -131,26 +132,20 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         """Yield one epoch of the buffer's samples, each followed by the bonus critic's targets."""
         buffer: Any = self.rollout_buffer
         has_bonus = self.bonus is not None and hasattr(buffer, "bonus_returns")
-        targets = buffer.swap_and_flatten(buffer.bonus_returns).ravel() if has_bonus else None
-        get_samples = buffer._get_samples
-        drawn = []
-
-        # The buffer does not say which rows it drew.
-        def note_rows(rows: np.ndarray, *args: Any) -> Any:
-            drawn.append(rows)
-            return get_samples(rows, *args)
-
-        buffer._get_samples = note_rows
-        try:
+        targets = buffer.swap_and_flatten(buffer.bonus_returns) if has_bonus else None
+        with _noting_rows(buffer) as drawn:
             for data in buffer.get(self.batch_size * batches_at_once(self.observation_space, self.batch_size)):
-                actions = (
-                    data.actions.long().flatten() if isinstance(self.action_space, spaces.Discrete) else data.actions
+                is_discrete = isinstance(self.action_space, spaces.Discrete)
+                yield from minibatches(
+                    self.batch_size,
+                    data.observations,
+                    data.actions.long().flatten() if is_discrete else data.actions,
+                    data.old_log_prob,
+                    normalized(data.advantages, self.batch_size) if self.normalize_advantage else data.advantages,
+                    data.old_values[:, None],
+                    data.returns[:, None],
+                    data.returns[:, None] if targets is None else buffer.to_torch(targets[drawn.pop()]),
                 )
-                bonus_returns = data.returns if targets is None else buffer.to_torch(targets[drawn.pop()])
-                columns = data.old_values, data.old_log_prob, data.advantages, data.returns, bonus_returns
-                yield from minibatches(self.batch_size, data.observations, actions, *columns)
-        finally:
-            del buffer._get_samples
 
     def train(self) -> None:
         """SB3's ``PPO.train``, with the bonus critic's loss added and gradients clipped network by network."""
@@ -158,82 +153,41 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         self.policy.set_training_mode(True)
         if critic is not None:
             critic.train()
-        optimizer = self.policy.optimizer
-        self._update_learning_rate(optimizer)
+        self._update_learning_rate(self.policy.optimizer)
+        # It clips each group apart. One clip over all would let a critic's large gradient starve the actor.
+        descent = Descent(self.policy.optimizer, self.max_grad_norm)
         clip_range = FloatSchedule(self.clip_range)(self._current_progress_remaining)
         clip_range_vf = self.clip_range_vf and FloatSchedule(self.clip_range_vf)(self._current_progress_remaining)
-        losses = defaultdict(list)
-        log_ratios: list[th.Tensor] = []
+        objective = Objective(clip_range, self.ent_coef, self.vf_coef)
         is_past_target_kl = False
 
         for epoch in range(self.n_epochs):
-            epoch_start = len(log_ratios)
-            for (
-                observations,
-                actions,
-                old_values,
-                old_log_prob,
-                advantages,
-                returns,
-                bonus_returns,
-            ) in self._minibatches():
-                values, log_prob, entropy = self.policy.evaluate_actions(observations, actions)
-                if self.normalize_advantage and len(advantages) > 1:
-                    deviation, mean = th.std_mean(advantages)
-                    advantages = (advantages - mean) / (deviation + 1e-8)
-                log_ratio = log_prob - old_log_prob
-                ratio = log_ratio.exp()
-                loss = -th.min(advantages * ratio, advantages * ratio.clamp(1 - clip_range, 1 + clip_range)).mean()
-                losses["policy_gradient_loss"].append(loss.item())
-
-                entropy_loss = log_prob.mean() if entropy is None else -entropy.mean()
-                losses["entropy_loss"].append(entropy_loss.item())
-                if self.ent_coef:
-                    loss = loss.add(entropy_loss, alpha=self.ent_coef)
-
-                values = values.flatten()
+            minibatches_done = 0
+            for obs, actions, old_log_prob, advantages, old_values, returns, bonus_returns in self._minibatches():
+                values, log_prob, entropy = self.policy.evaluate_actions(obs, actions)
+                values = values if values.ndim == 2 else values[:, None]
                 if clip_range_vf is not None:
                     values = old_values + (values - old_values).clamp(-clip_range_vf, clip_range_vf)
-                value_losses = {"value_loss": F.mse_loss(values, returns)}
-                if critic is not None:
-                    value_losses["bonus_value_loss"] = F.mse_loss(critic(observations).flatten(), bonus_returns)
-                for name, value_loss in value_losses.items():
-                    losses[name].append(value_loss.item())
-                    loss = loss.add(value_loss, alpha=self.vf_coef)
-
-                log_ratios.append(log_ratio.detach())
-                if self.target_kl is not None and (approx_kl := _approx_kl(log_ratios[-1])) > 1.5 * self.target_kl:
+                fits = [(values, returns)] + ([] if critic is None else [(critic(obs), bonus_returns)])
+                entropy = -log_prob if entropy is None else entropy
+                slopes = objective.slopes(log_prob, old_log_prob, advantages, entropy, fits)
+                minibatches_done += 1
+                if self.target_kl is not None and (kl := objective.approx_kl()) > 1.5 * self.target_kl:
                     is_past_target_kl = True
                     if self.verbose >= 1:
-                        print(f"Early stopping at step {epoch} due to reaching max kl: {approx_kl:.2f}")
+                        print(f"Early stopping at step {epoch} due to reaching max kl: {kl:.2f}")
                     break
-
-                for group in optimizer.param_groups:
-                    for parameter in group["params"]:
-                        parameter.grad = None
-                loss.backward()
-                # One clip over all networks would let a critic's large gradient starve the actor.
-                for group in optimizer.param_groups:
-                    clip_gradients(group["params"], self.max_grad_norm)
-                optimizer.step()
+                descent.step(slopes)
             self._n_updates += 1
             if is_past_target_kl:
                 break
 
         if critic is not None:
             critic.eval()
-        self._record_training(
-            {name: float(np.mean(values)) for name, values in losses.items()}
-            | {
-                "loss": loss.item(),
-                "approx_kl": _approx_kl(th.cat(log_ratios[epoch_start:])),
-                "clip_fraction": ((th.cat(log_ratios).exp() - 1).abs() > clip_range).float().mean().item(),
-                "clip_range": clip_range,
-                "clip_range_vf": clip_range_vf,
-            }
-        )
+        kl = objective.approx_kl(minibatches_done)
+        self._record_training(approx_kl=kl, clip_range_vf=clip_range_vf, **objective.metrics())
 
-    def _record_training(self, metrics: dict[str, Any]) -> None:
+    def _record_training(self, **metrics: Any) -> None:
         buffer: Any = self.rollout_buffer
         metrics["explained_variance"] = explained_variance(buffer.values.ravel(), buffer.returns.ravel())
         if hasattr(buffer, "bonus_returns"):
@@ -247,5 +201,17 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
 
-def _approx_kl(log_ratios: th.Tensor) -> float:
-    return (log_ratios.exp() - 1 - log_ratios).mean().item()
+@contextmanager
+def _noting_rows(buffer: Any) -> Iterator[list[np.ndarray]]:
+    """Collect the rows that ``buffer.get`` draws, which it does not tell."""
+    get_samples, drawn = buffer._get_samples, []
+
+    def note_rows(rows: np.ndarray, *args: Any) -> Any:
+        drawn.append(rows)
+        return get_samples(rows, *args)
+
+    buffer._get_samples = note_rows
+    try:
+        yield drawn
+    finally:
+        del buffer._get_samples

@@ -33,10 +33,11 @@ class Payer:
 
     def see_rewards(self, rewards: np.ndarray, reward_coef: float) -> None:
         """Take in one step's task rewards, one an environment."""
-        if not math.isfinite(sum(rewards.tolist())):
+        values = rewards.tolist()
+        if not math.isfinite(sum(values)):
             raise FloatingPointError(f"The environment returned a reward that is not finite: {rewards}.")
         if self.bonus_coef is None:
-            self.scale.see_rewards(reward_coef * rewards)
+            self.scale.see_rewards(values, reward_coef)
 
     def pay(self, batch: Transitions, progress_remaining: float = 1.0, training: bool = True) -> np.ndarray:
         """Return c·ξ for each row, with ξ as it is now."""

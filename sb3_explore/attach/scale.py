@@ -3,8 +3,6 @@
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-
 from sb3_explore.features.moments import RecentMean
 
 # A bonus changes fastest at first, so the first half of calibration is not averaged into the second.
@@ -31,7 +29,7 @@ class AutoScale:
         self._has_paid = False
         self._is_second_half = False
         self._reward_rate = 0.0  # the highest that any environment's discounted mean of |r| has been
-        self._traces = np.zeros(0)
+        self._traces: list[float] = []
         self._unscored_steps = self._steps = 0
         self._scores = RecentMean(2 * CALIBRATION_STEPS)
 
@@ -39,13 +37,13 @@ class AutoScale:
         """Take the learner's discount, which says what a step's delay costs."""
         self.gamma = min(gamma, 1 - 1 / _LONGEST_HORIZON)
 
-    def see_rewards(self, rewards: np.ndarray) -> None:
-        """Take in one step's rewards, one an environment, in the units that the learner gets."""
-        if self._traces.shape != rewards.shape:
-            self._traces = np.zeros(rewards.shape)
-        self._traces = self.gamma * self._traces + (1 - self.gamma) * np.abs(rewards)
-        self._reward_rate = max(self._reward_rate, float(self._traces.max()))
-        self._has_paid = self._has_paid or bool(rewards.max() > 0)
+    def see_rewards(self, rewards: list[float], reward_coef: float) -> None:
+        """Take in one step's rewards, one an environment."""
+        gamma, weight = self.gamma, (1 - self.gamma) * reward_coef
+        traces = self._traces if len(self._traces) == len(rewards) else [0.0] * len(rewards)
+        self._traces = [gamma * trace + weight * abs(reward) for trace, reward in zip(traces, rewards, strict=True)]
+        self._reward_rate = max(self._reward_rate, *self._traces)
+        self._has_paid = self._has_paid or reward_coef * max(rewards) > 0
         self._unscored_steps += len(rewards)
 
     def see_scores(self, mean_size: float) -> None:

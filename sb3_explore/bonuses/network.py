@@ -17,9 +17,10 @@ from torch import nn
 from sb3_explore.core import Bonus, Observations, Transitions
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import check_integer, check_number
+from sb3_explore.features.descent import Descent, fuse
 from sb3_explore.features.inputs import ExtractorInputs, Inputs
 from sb3_explore.features.moments import RecentMean
-from sb3_explore.features.networks import fuse, mlp, own_random_stream
+from sb3_explore.features.networks import mlp, own_random_stream
 from sb3_explore.features.spaces import Select, Selection, rows_at_once
 
 SelfNetworkBonus = TypeVar("SelfNetworkBonus", bound="NetworkBonus")
@@ -106,7 +107,7 @@ class NetworkBonus(Bonus):
         return self._action_inputs(actions, self.device)[0]
 
     def score(self, batch: Transitions) -> np.ndarray:
-        with th.no_grad():
+        with th.inference_mode():
             parts = [self._score(part).cpu().numpy() for part in batch.split(self._chunk)]
         return np.concatenate(parts, dtype=np.float64)
 
@@ -120,16 +121,17 @@ class NetworkBonus(Bonus):
         ready = rows - rows % size
         self._waiting = [batch[np.arange(ready, rows)]] if ready < rows else []
         self.inputs.update(batch[:ready].observations)
+        descent = Descent(self.optimizer)
         for indices in self.rng.permutation(ready).reshape(-1, size):
-            self._learn(batch[indices])
-
-    def _learn(self, batch: Transitions) -> None:
-        with th.enable_grad():
-            loss = self._loss(batch)
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-        self._recent_loss.add(loss.item() * len(batch), len(batch))
+            with th.enable_grad():
+                loss = self._loss(batch[indices])
+            if not math.isfinite(value := loss.item()):
+                raise FloatingPointError(
+                    f"The bonus {type(self).__name__} has a loss that is NaN or infinite. "
+                    "If the observations are finite, lower its learning_rate."
+                )
+            descent.step(loss)
+            self._recent_loss.add(value * size, size)
 
     def metrics(self) -> dict[str, float]:
         return {"loss": self._recent_loss.value} if self._recent_loss.rows else {}

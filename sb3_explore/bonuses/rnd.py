@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+import numpy as np
 import torch as th
 from torch import nn
 
@@ -9,6 +10,7 @@ from sb3_explore.bonuses.network import Encoder, NetworkBonus
 from sb3_explore.bonuses.subject import check_on, states
 from sb3_explore.core import Transitions
 from sb3_explore.errors import check_integer
+from sb3_explore.features.numpy_view import NumpyView
 
 
 @dataclass(eq=False)
@@ -34,7 +36,16 @@ class RND(NetworkBonus):
         action_dim = self.action_dim if self.on == "state_action" else 0
         self.predictor = Encoder(self.inputs, self.net_arch, self.output_dim, action_dim)
         self.target = Encoder(self.inputs, self.net_arch, self.output_dim, action_dim).requires_grad_(False)
+        self._views = NumpyView(self.predictor.head), NumpyView(self.target.head)
         return {"predictor": self.predictor, "target": self.target}
+
+    def score(self, batch: Transitions) -> np.ndarray:
+        predictor, target = self._views
+        rows = len(batch)
+        if self.on != "state_action" and self.inputs.is_one_vector and predictor.fits(rows) and target.fits(rows):
+            (inputs,) = self.inputs.arrays(states(batch, self.on))
+            return np.square(predictor(inputs) - target(inputs)).sum(axis=1, dtype=np.float64)
+        return super().score(batch)
 
     def _score(self, batch: Transitions) -> th.Tensor:
         inputs = self._encode(states(batch, self.on))

@@ -38,11 +38,15 @@ class Inputs:
             )
 
     def __call__(self, observations: Observations, device: th.device) -> Any:
-        arrays = self.selection(observations)
-        return [
-            th.as_tensor(coder(array), dtype=th.float32, device=device)
-            for coder, array in zip(self._coders, arrays, strict=True)
-        ]
+        return [th.as_tensor(array, dtype=th.float32, device=device) for array in self.arrays(observations)]
+
+    def arrays(self, observations: Observations) -> list[np.ndarray]:
+        return [coder(array) for coder, array in zip(self._coders, self.selection(observations), strict=True)]
+
+    @property
+    def is_one_vector(self) -> bool:
+        """Tell whether the extractor hands its input on unchanged."""
+        return len(self._coders) == 1 and len(self._coders[0].shape) == 1
 
     def make_extractor(self) -> BaseFeaturesExtractor:
         """Return a new module that maps these inputs to one vector a row."""

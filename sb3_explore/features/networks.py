@@ -1,6 +1,5 @@
 """Small networks, without the overhead that outweighs their arithmetic."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,21 +9,36 @@ from torch import nn
 from torch.nn import functional as F
 
 
-class DirectSequential(nn.Sequential):
-    """``nn.Sequential``, calling plain layers as functions. On one row, calling modules takes twice as long."""
+def run_layers(layers: Iterable[nn.Module], values: th.Tensor) -> th.Tensor:
+    """Apply layers in turn, calling the plain ones as functions. On small batches, calling modules takes twice as long."""
+    is_spare = False  # a linear layer's output may be overwritten: nothing else holds it, and its gradient ignores it
+    for layer in layers:
+        kind = None if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks else type(layer)
+        if kind is nn.Linear:
+            values = F.linear(values, layer._parameters["weight"], layer._parameters["bias"])  # type: ignore[arg-type]
+        elif kind is nn.ReLU and is_spare:
+            values = values.relu_()
+        elif kind is nn.Tanh and is_spare:
+            values = values.tanh_()
+        else:
+            values = layer(values)
+        is_spare = kind is nn.Linear
+    return values
 
+
+class DirectSequential(nn.Sequential):
     def forward(self, input: th.Tensor) -> th.Tensor:
-        for layer in self:
-            kind = None if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks else type(layer)
-            if kind is nn.Linear:
-                input = F.linear(input, layer._parameters["weight"], layer._parameters["bias"])  # type: ignore[arg-type]
-            elif kind is nn.ReLU:
-                input = input.relu()
-            elif kind is nn.Tanh:
-                input = input.tanh()
-            else:
-                input = layer(input)
-        return input
+        return run_layers(self, input)
+
+
+def set_training_mode(module: nn.Module, mode: bool) -> None:
+    """``module.train(mode)``, less the checks on each assignment. DQN switches modes around every gradient step."""
+    vars(module)["training"] = mode
+    for child in module._modules.values():
+        if child is not None and type(child).train is nn.Module.train:
+            set_training_mode(child, mode)
+        elif child is not None:
+            child.train(mode)
 
 
 def mlp(input_dim: int, net_arch: Sequence[int], output_dim: int) -> DirectSequential:
@@ -48,24 +62,3 @@ def own_random_stream(seed: int) -> Iterator[None]:
     with th.random.fork_rng(devices=[]):
         th.default_generator.manual_seed(seed)
         yield
-
-
-def fuse(optimizer: th.optim.Optimizer) -> None:
-    """Have a new Adam update all its parameters in one kernel, unless its maker chose otherwise."""
-    if type(optimizer) in (th.optim.Adam, th.optim.AdamW):
-        for group in optimizer.param_groups:
-            if group["fused"] is None and group["foreach"] is None and not group["differentiable"]:
-                group["fused"] = True
-
-
-def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> None:
-    """Do what ``clip_grad_norm_`` does, in a fifth of the time, and stop before a NaN reaches the weights."""
-    if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
-        norm = sum(part**2 for part in th.stack(th._foreach_norm(gradients)).tolist()) ** 0.5
-        if not math.isfinite(norm):
-            raise FloatingPointError(
-                "A gradient is NaN or infinite. Either the environment returned such a reward or observation, "
-                "or training has diverged and needs a lower learning_rate."
-            )
-        if norm > max_norm:
-            th._foreach_mul_(gradients, max_norm / (norm + 1e-6))

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_explore.core import Observations
 from sb3_explore.errors import UsageError, check_integer, unknown
@@ -38,6 +39,11 @@ def is_code_grid(space: spaces.Space) -> bool:
 def is_picture(space: spaces.Space) -> bool:
     """Tell whether this is an image large enough for a convolutional network."""
     return isinstance(space, spaces.Box) and len(space.shape) == 3 and sorted(space.shape)[1] > _LARGEST_CODE_GRID
+
+
+def is_plain_box(space: spaces.Space) -> bool:
+    """Tell whether SB3's preprocessing is no more than a cast to float."""
+    return isinstance(space, spaces.Box) and not is_image_space(space)
 
 
 def flat_size(space: spaces.Space) -> int:
