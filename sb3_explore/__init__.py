@@ -8,35 +8,64 @@ from sb3_explore import envs as envs  # registers the environments
 if TYPE_CHECKING:
     from sb3_explore.algorithms import BonusDQN, DualCriticPPO
     from sb3_explore.attach import BonusCallback, BonusWrapper, VecBonusWrapper
-    from sb3_explore.bonuses import RND, CountBonus, EpisodicCount, Normalized, make_bonus
+    from sb3_explore.bonuses import (
+        E3B,
+        ICM,
+        NGU,
+        RE3,
+        RIDE,
+        RND,
+        CoinFlip,
+        CountBonus,
+        Disagreement,
+        EpisodicCount,
+        Normalized,
+        NovelD,
+        SimHash,
+        make_bonus,
+    )
     from sb3_explore.core import Bonus, EpisodeMemory, Product, Transitions
     from sb3_explore.errors import UsageError
+    from sb3_explore.experiments import FigureCallback, from_preset
     from sb3_explore.features import GridExtractor, ScaledExtractor
+    from sb3_explore.testing import check_bonus
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "E3B",
+    "ICM",
+    "NGU",
+    "RE3",
+    "RIDE",
     "RND",
     "Bonus",
     "BonusCallback",
     "BonusDQN",
     "BonusWrapper",
+    "CoinFlip",
     "CountBonus",
+    "Disagreement",
     "DualCriticPPO",
     "EpisodeMemory",
     "EpisodicCount",
+    "FigureCallback",
     "GridExtractor",
     "Normalized",
+    "NovelD",
     "Product",
     "ScaledExtractor",
+    "SimHash",
     "Transitions",
     "UsageError",
     "VecBonusWrapper",
+    "check_bonus",
+    "from_preset",
     "make_bonus",
 ]
 
 # Lowest first. A name loads on first use, so that the command line starts without torch.
-_LAYERS = ("errors", "core", "features", "bonuses", "attach", "algorithms", "experiments")
+_LAYERS = ("errors", "core", "features", "bonuses", "testing", "attach", "algorithms", "experiments")
 
 
 def __getattr__(name: str) -> Any:

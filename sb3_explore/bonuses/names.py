@@ -3,9 +3,18 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from sb3_explore.bonuses.coin_flip import CoinFlip
 from sb3_explore.bonuses.count import CountBonus
+from sb3_explore.bonuses.disagreement import Disagreement
+from sb3_explore.bonuses.e3b import E3B
 from sb3_explore.bonuses.episodic_count import EpisodicCount
+from sb3_explore.bonuses.icm import ICM
+from sb3_explore.bonuses.ngu import NGU
+from sb3_explore.bonuses.noveld import NovelD
+from sb3_explore.bonuses.re3 import RE3
+from sb3_explore.bonuses.ride import RIDE
 from sb3_explore.bonuses.rnd import RND
+from sb3_explore.bonuses.simhash import SimHash
 from sb3_explore.core import Bonus
 from sb3_explore.errors import UsageError, unknown
 from sb3_explore.lookup import check_keywords, import_object
@@ -17,6 +26,15 @@ BONUSES: dict[str, type[Bonus]] = {
     "tabular": CountBonus,
     "rnd": RND,
     "episodic_count": EpisodicCount,
+    "simhash": SimHash,
+    "icm": ICM,
+    "disagreement": Disagreement,
+    "re3": RE3,
+    "coin_flip": CoinFlip,
+    "e3b": E3B,
+    "noveld": NovelD,
+    "ride": RIDE,
+    "ngu": NGU,
 }
 
 

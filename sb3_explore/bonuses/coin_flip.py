@@ -1,0 +1,90 @@
+"""The coin flip network (Lobel et al., 2023)."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_explore.bonuses.flip_replay import FlipReplay
+from sb3_explore.bonuses.network import Encoder, NetworkBonus
+from sb3_explore.bonuses.subject import check_on, states
+from sb3_explore.core import Observations, Transitions
+from sb3_explore.errors import check_integer
+from sb3_explore.features.moments import Moments
+
+# While the states seen are all alike the prior's variance is near 0, and any other state would score without limit.
+_LEAST_VARIANCE = 1e-4
+_PRIOR_LIMIT = 5.0
+
+
+@dataclass(eq=False)
+class CoinFlip(NetworkBonus):
+    """ξ = √mean(f(s)²) ≈ 1/√n, where f learns the mean of the ±1 coin flips that were drawn at each visit to s.
+
+    f is a trained network plus a frozen, standardised one, the prior, which makes unseen states score about 1.
+
+    :param on: count the ``"state"``, the ``"next_state"`` or the ``"state_action"`` pair
+    :param seed: of the networks and the flips; derived from the model's if left out
+    :param n_flips: how many coins each visit flips
+    :param buffer_size: how many of the latest visits are kept, and so counted; fewer if they take over 256 MiB
+    :param replay_ratio: how many kept visits are replayed for each new one
+    """
+
+    on: str = "state"
+    seed: int | None = None
+    _: KW_ONLY
+    n_flips: int = 20
+    buffer_size: int = 100_000
+    replay_ratio: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.on = check_on(self.on)
+        for name in ("n_flips", "buffer_size", "replay_ratio"):
+            check_integer(name, getattr(self, name))
+
+    def _make_networks(self) -> dict[str, nn.Module]:
+        action_dim = self.action_dim if self.on == "state_action" else 0
+        self.predictor = Encoder(self.inputs, self.net_arch, self.n_flips, action_dim)
+        self.prior = Encoder(self.inputs, self.net_arch, self.n_flips, action_dim).requires_grad_(False)
+        return {"predictor": self.predictor, "prior": self.prior}
+
+    def build(self) -> None:
+        super().build()
+        nn.init.zeros_(self.predictor.head[-1].get_parameter("weight"))  # so that f starts as the prior
+        self.prior_moments = Moments(0, np.zeros(self.n_flips), np.ones(self.n_flips))
+        keys = list(self.inputs.selection.spaces) if self.inputs.selection.is_dict else None
+        self.replay = FlipReplay(self.observation_space, keys, self.action_space, self.n_flips, self.buffer_size)
+
+    def _network_inputs(self, observations: Observations, actions: np.ndarray) -> tuple[Any, th.Tensor | None]:
+        return self._encode(observations), self._encode_actions(actions) if self.on == "state_action" else None
+
+    def _mean_flips(self, observations: Observations, actions: np.ndarray) -> th.Tensor:
+        inputs, moments = self._network_inputs(observations, actions), self.prior_moments
+        deviation = self._tensor(np.sqrt(moments.variance + _LEAST_VARIANCE))
+        prior = (self.prior(*inputs) - self._tensor(moments.mean)) / deviation
+        return self.predictor(*inputs) + prior.clamp(-_PRIOR_LIMIT, _PRIOR_LIMIT)
+
+    def _score(self, batch: Transitions) -> th.Tensor:
+        return self._mean_flips(states(batch, self.on), batch.actions).square().mean(dim=1).sqrt()
+
+    def _loss(self, batch: Transitions) -> th.Tensor:
+        visits = states(batch, self.on), batch.actions
+        self.prior_moments.update(self.prior(*self._network_inputs(*visits)).cpu().numpy())
+        self.replay.add(*visits, 2 * self.rng.integers(2, size=(len(batch), self.n_flips)) - 1)
+        slots = self.replay.draw(self.replay_ratio * len(batch), self.rng)
+        observations, actions, flips = self.replay[slots]
+        means = self._mean_flips(observations, actions)
+        self.replay.note_replay(slots, means.detach().square().mean(dim=1).cpu().numpy())
+        return (means - self._tensor(flips)).square().mean()
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"prior_moments": self.prior_moments.state_dict(), "replay": self.replay.state_dict()}
+        return super().state_dict() | own
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.prior_moments = Moments(**state["prior_moments"])
+        self.replay.load_state_dict(state["replay"])

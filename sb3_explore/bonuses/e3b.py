@@ -1,0 +1,59 @@
+"""Exploration via elliptical episodic bonuses (Henaff et al., 2022)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch as th
+
+from sb3_explore.bonuses.dynamics import InverseModelBonus
+from sb3_explore.core import EpisodeMemory, Observations, Transitions
+from sb3_explore.errors import check_number
+
+
+class EllipseMemory(EpisodeMemory):
+    """Keeps C⁻¹ for each environment, where C = λI + Σφφᵀ over the episode's observations."""
+
+    def __init__(self, n_envs: int, features: Callable[[Observations], np.ndarray], dim: int, ridge: float) -> None:
+        self._features = features
+        self._empty = np.eye(dim) / ridge
+        self._inverses = np.tile(self._empty, (n_envs, 1, 1))
+
+    def begin(self, envs: np.ndarray, observations: Observations) -> None:
+        inverses = np.tile(self._empty, (len(envs), 1, 1))
+        _score_and_add(inverses, self._features(observations))
+        self._inverses[envs] = inverses
+
+    def visit(self, step: Transitions) -> np.ndarray:
+        return _score_and_add(self._inverses, self._features(step.next_observations))
+
+
+def _score_and_add(inverses: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """Return φᵀC⁻¹φ for each environment, and add φφᵀ to its C in place (Sherman–Morrison)."""
+    solved = np.einsum("eij,ej->ei", inverses, features)
+    scores = np.maximum(np.einsum("ei,ei->e", features, solved), 0)
+    solved /= np.sqrt(1 + scores)[:, None]  # split over both sides, so that C⁻¹ stays exactly symmetric
+    inverses -= np.einsum("ei,ej->eij", solved, solved)
+    return scores
+
+
+@dataclass(eq=False, kw_only=True)
+class E3B(InverseModelBonus):
+    """ξ = φ(s′)ᵀC⁻¹φ(s′): how far s′ lies outside the ellipse of the episode's earlier observations.
+
+    It is worked out when the step is collected, with the features φ of that moment.
+
+    :param ridge: λ in C = λI + Σφφᵀ
+    """
+
+    ridge: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("ridge", self.ridge, 0, above=True)
+
+    def make_memory(self, n_envs: int) -> EpisodeMemory:
+        return EllipseMemory(n_envs, self.features, self.feature_dim, self.ridge)
+
+    def _score(self, batch: Transitions) -> th.Tensor:
+        return self._tensor(batch.factors())

@@ -1,0 +1,88 @@
+"""Counts of hashed states (Tang et al., 2017)."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from gymnasium.vector.utils import create_empty_array
+
+from sb3_explore.bonuses.counting import CountingBonus
+from sb3_explore.bonuses.squashed import SquashedSelection
+from sb3_explore.bonuses.subject import check_on, states
+from sb3_explore.core import Observations, Transitions
+from sb3_explore.core.bonus import derive_seed
+from sb3_explore.errors import check_integer
+from sb3_explore.features.cells import Cells
+from sb3_explore.features.inputs import Inputs
+from sb3_explore.features.spaces import Select
+
+
+class Hyperplanes:
+    """Maps each row x to a key for sign(A·x + b). Without the offset b, x and 2x would always share one."""
+
+    def __init__(self, space: spaces.Space, select: Select, bits: int, rng: np.random.Generator) -> None:
+        self._inputs = Inputs(SquashedSelection(space, select))
+        width = self._flat(create_empty_array(space, n=0)).shape[1]
+        self.normals = rng.standard_normal((bits, width), dtype=np.float32)
+        self.offsets = rng.standard_normal(bits, dtype=np.float32)
+        self._weights = rng.integers(2**63, size=bits)  # folds any number of bits into 64
+
+    def _flat(self, rows: Observations) -> th.Tensor:
+        return th.cat([part.flatten(1) for part in self._inputs(rows, th.device("cpu"))], dim=1)
+
+    def __call__(self, rows: Observations) -> list[int]:
+        heights = (self._flat(rows) @ th.from_numpy(self.normals.T)).numpy() + self.offsets
+        if not np.isfinite(heights).all():
+            raise FloatingPointError("The environment returned an observation that is not finite, and has no hash.")
+        return ((heights > 0) @ self._weights).tolist()
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return {"normals": self.normals, "offsets": self.offsets, "weights": self._weights}
+
+    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+        self.normals, self.offsets, self._weights = state["normals"], state["offsets"], state["weights"]
+
+
+@dataclass(eq=False)
+class SimHash(CountingBonus):
+    """ξ = 1/√max(n, 1), where n counts the visits to the same side of each of some random hyperplanes.
+
+    :param bits: how many hyperplanes; more make finer cells
+    :param on: count the ``"state"``, the ``"next_state"`` or the ``"state_action"`` pair
+    :param seed: of the hyperplanes; derived from the model's if left out
+    :param select: the indices or Dict keys that count as novel
+    """
+
+    bits: int = 32
+    on: str = "state"
+    seed: int | None = None
+    _: KW_ONLY
+    select: Select = None
+
+    def __post_init__(self) -> None:
+        check_integer("bits", self.bits)
+        self.on = check_on(self.on)
+        if self.seed is not None:
+            check_integer("seed", self.seed, 0)
+
+    def build(self) -> None:
+        super().build()
+        rng = np.random.default_rng(derive_seed(self.seed, stream=0))
+        self.state_hash = Hyperplanes(self.observation_space, self.select, self.bits, rng)
+        self.action_hash = Hyperplanes(self.action_space, None, self.bits, rng)
+
+    def keys(self, batch: Transitions) -> list[int]:
+        keys = self.state_hash(states(batch, self.on))
+        return Cells.pair(keys, self.action_hash(batch.actions)) if self.on == "state_action" else keys
+
+    def state_dict(self) -> dict[str, Any]:
+        # The seed alone would not do: NumPy may draw other numbers from it in a later release.
+        hashes = {"state_hash": self.state_hash.state_dict(), "action_hash": self.action_hash.state_dict()}
+        return super().state_dict() | hashes
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.state_hash.load_state_dict(state["state_hash"])
+        self.action_hash.load_state_dict(state["action_hash"])
