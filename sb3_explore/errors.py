@@ -1,6 +1,7 @@
 """The error for bad input, and the checks that raise it."""
 
 import math
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral, Real
@@ -9,6 +10,11 @@ from typing import Any
 
 class UsageError(ValueError):
     """The caller asked for something that cannot be done. The command line prints it and exits 2."""
+
+
+def without_passwords(text: str) -> str:
+    """Hide the password of any database URL in ``text``."""
+    return re.sub(r"(?i)(password=)[^&\s]*", r"\1***", re.sub(r"(://[^:/\s]*:).*@", r"\1***@", text))
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -8,17 +8,18 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 from sb3_explore import __version__
-from sb3_explore.errors import UsageError
+from sb3_explore.errors import UsageError, without_passwords
 
-COMMANDS: tuple[str, ...] = ()
+COMMANDS = ("train", "evaluate", "plot", "tune", "regret")
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n")
+        self.exit(2, f"{self.prog}: error: {without_passwords(message)}\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,10 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     args = parser.parse_args(argv)
+    sys.path.append(str(Path.cwd()))  # for the user's own environments, wrappers and bonuses
     try:
         args.run(args)
     except (UsageError, FloatingPointError, OSError) as error:
-        print(f"sb3-explore {args.command}: error: {error}", file=sys.stderr)
+        print(f"sb3-explore {args.command}: error: {without_passwords(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130

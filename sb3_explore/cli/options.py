@@ -1,0 +1,33 @@
+"""The options that ``train`` and ``tune`` share."""
+
+import argparse
+from typing import Any
+
+from sb3_explore.experiments.algorithms import ALGORITHMS
+
+
+def add_settings_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--algorithm", help=f"{', '.join(ALGORITHMS)} (default: DQN)")
+    parser.add_argument(
+        "--exploration", help="none, tabular, rnd, another bonus's name, or an import path (default: the preset's)"
+    )
+    parser.add_argument("--env", metavar="[MODULE:]ID", help="a Gymnasium id (default: MountainCar-v0)")
+    budget = parser.add_mutually_exclusive_group()
+    budget.add_argument("--episodes", type=int, metavar="N", help="train for exactly N episodes")
+    budget.add_argument("--timesteps", type=int, metavar="N", help="train for N steps, and finish the rollout")
+    parser.add_argument(
+        "--target-return", type=float, metavar="R", help="solved when the mean of 100 episodes reaches R"
+    )
+    parser.add_argument("--config", metavar="FILE", help="a TOML settings file; it overrides the preset")
+    parser.add_argument(
+        "--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help="a setting; it overrides the file"
+    )
+
+
+def settings_layers(args: argparse.Namespace, *more_flags: str) -> list[dict[str, Any]]:
+    """Return the file, each ``--set`` and the flags, in the order in which they override each other."""
+    from sb3_explore.experiments.tables import parse_assignment, read_table
+
+    names = ("algorithm", "exploration", "env", "episodes", "timesteps", "target_return", *more_flags)
+    flags = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    return [read_table(args.config) if args.config else {}, *map(parse_assignment, args.set), flags]

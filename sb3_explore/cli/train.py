@@ -1,0 +1,64 @@
+"""Train an agent, and write its run folder. With no flags: DQN with RND on MountainCar, until it is solved."""
+
+import argparse
+import itertools
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from sb3_explore.cli.options import add_settings_arguments, settings_layers
+from sb3_explore.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings_arguments(parser)
+    parser.add_argument("--seed", type=int, metavar="N", help="the same seed gives the same run (default: 0)")
+    parser.add_argument("--stop-when-solved", action="store_true", default=None, help="stop at the target")
+    parser.add_argument("--figure", metavar="NAME", help="save the figures as NAME-return.png and NAME-bonus.png")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
+    parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --out")
+
+
+def run(args: argparse.Namespace) -> None:
+    layers = settings_layers(args, "seed", "stop_when_solved", "figure")
+    if args.resume and args.out is None:
+        raise UsageError("--resume needs --out, to say which run goes on.")
+    from sb3_explore.experiments import Settings, train
+    from sb3_explore.experiments.folder import RunFolder
+
+    if args.resume:
+        layers.insert(0, RunFolder(args.out).read_config())
+        if args.episodes or args.timesteps:
+            layers.insert(1, {"stop_when_solved": False})
+    elif {key for layer in layers for key in layer} <= {"seed", "figure"}:
+        layers.append({"stop_when_solved": True})
+    settings = Settings.resolve(*layers)
+    out = args.out or new_folder(f"{settings.algorithm}-{settings.exploration}-{settings.env}-seed{settings.seed}")
+    try:
+        summary = train(settings, out, args.resume, progress_bar=True)
+    except KeyboardInterrupt:
+        if RunFolder(out).checkpoint.exists():
+            print(f"Interrupted. To go on: sb3-explore train --resume --out {shlex.quote(str(out))}")
+        raise
+    print(f"{settings.algorithm} with {settings.exploration} on {settings.env}: {_outcome(settings, summary)}")
+    print(f"Files in {out}: {', '.join(sorted(file.name for file in out.iterdir() if file.name[0] != '.'))}")
+
+
+def new_folder(name: str) -> Path:
+    stem = re.sub(r"[^\w.-]", "_", name)
+    paths = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _outcome(settings: Any, summary: dict[str, Any]) -> str:
+    spent = f"{summary['episodes']:,} episodes, {summary['timesteps']:,} steps"
+    if summary["best_running_average"] is None:
+        return f"{spent}. A running average takes 100 episodes."
+    best = f"best running average {summary['best_running_average']:.4g}"
+    if settings.target_length is not None:
+        best = f"best mean length {summary['best_running_length']:.4g}"
+    if summary["solved_at_episode"] is not None:
+        return f"solved at episode {summary['solved_at_episode']:,} ({spent}, {best})."
+    target = settings.target_return if settings.target_length is None else settings.target_length
+    return f"{spent}, {best}." if target is None else f"not solved ({spent}, {best}, target {target:g})."

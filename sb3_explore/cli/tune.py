@@ -1,0 +1,58 @@
+"""Tune settings with Optuna, and write the winner to best.toml. The same command resumes a study."""
+
+import argparse
+import shlex
+from pathlib import Path
+from statistics import fmean
+
+from sb3_explore.cli.options import add_settings_arguments, settings_layers
+from sb3_explore.errors import UsageError, unknown, without_passwords
+
+_OF_THE_OBJECTIVE = ("seeds", "default_search")
+_OF_THE_STUDY = ("trials", "workers", "study_name", "finalists", "finalist_seeds", "grace_period")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings_arguments(parser)
+    parser.add_argument("--trials", type=int, metavar="N", help="the study's total, complete or pruned (default: 50)")
+    parser.add_argument("--seeds", type=int, metavar="N", help="how many each trial runs (default: 3)")
+    parser.add_argument("--finalists", type=int, metavar="N", help="how many of the best are rerun (default: 3)")
+    parser.add_argument("--finalist-seeds", type=int, metavar="N", help="fresh seeds for each of them (default: 5)")
+    parser.add_argument("--workers", type=int, metavar="N", help="processes on this machine (default: 1)")
+    parser.add_argument("--storage", metavar="URL", help="a database that machines share (default: study.db in --out)")
+    parser.add_argument("--study-name", metavar="NAME", help="(default: the algorithm, bonus and environment)")
+    parser.add_argument("--seed", type=int, metavar="N", help="of the sampler (default: 0)")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="the study's folder (default: runs/tune-NAME)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from sb3_explore.experiments.tables import merge
+
+    layers = settings_layers(args, "seed")
+    tables = merge(*({key: layer.pop(key) for key in ("tune", "search") if key in layer} for layer in layers))
+    for key, table in tables.items():
+        if not isinstance(table, dict):
+            raise UsageError(f"{key} must be a table, not {table!r}.")
+    known = (*_OF_THE_OBJECTIVE, *_OF_THE_STUDY)
+    options = tables.get("tune", {}) | {key: vars(args)[key] for key in known if vars(args).get(key) is not None}
+    for key in options.keys() - set(known):
+        raise unknown("setting under tune", key, known)
+
+    from sb3_explore.tuning import Objective, tune
+    from sb3_explore.tuning.study import cost_name, default_name
+
+    own = {key: options.pop(key) for key in _OF_THE_OBJECTIVE if key in options}
+    objective = Objective(*layers, search=tables.get("search"), **own)
+    out = args.out or Path("runs", f"tune-{default_name(objective.base)}")
+    try:
+        winner = tune(objective, out, storage=args.storage, verbose=True, **options)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.")
+        raise
+    print(
+        f"Trial {winner.trial} wins, with {fmean(winner.costs):.5g} on {len(winner.costs)} fresh seeds "
+        f"({cost_name(winner.settings)}).\n"
+        f"Files in {out}: best.toml, history.png, importance.png, study.toml, trials.csv\n"
+        f"To use it: sb3-explore train --config {shlex.quote(str(out / 'best.toml'))}\n"
+        f"To browse it: optuna-dashboard {shlex.quote(without_passwords(args.storage or f'sqlite:///{out}/study.db'))}"
+    )

@@ -1,0 +1,139 @@
+"""From settings to a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_explore.attach import BonusCallback
+from sb3_explore.core.bonus import derive_seed
+from sb3_explore.errors import UsageError, check_number, choose
+from sb3_explore.experiments.algorithms import WITH_OWN_BONUS, algorithm_class
+from sb3_explore.experiments.environments import make_envs
+from sb3_explore.experiments.keywords import to_python
+from sb3_explore.experiments.settings import Settings
+from sb3_explore.experiments.tables import NONE, Table, flatten
+from sb3_explore.features.spaces import is_code_grid, is_picture
+from sb3_explore.lookup import check_keywords, import_object
+
+_SMALLEST_NATURE_CNN_SIDE = 36
+_WIDEST_SMALL_LAYER = 256
+
+
+def from_preset(
+    algorithm: str = "DQN", exploration: str | None = None, env: str = "MountainCar-v0", **settings: Any
+) -> Any:
+    """Return a new ``BonusDQN`` or ``DualCriticPPO``, set up as ``sb3-explore train`` would set it up.
+
+    :param exploration: a bonus's name, or ``"none"``; the preset's choice if left out
+    :param settings: any other settings, such as ``seed`` or ``learning_rate``
+    """
+    chosen = {} if exploration is None else {"exploration": exploration}
+    resolved = Settings.resolve(chosen, algorithm=algorithm, env=env, **settings)
+    if resolved.algorithm not in WITH_OWN_BONUS:
+        raise UsageError(f"from_preset makes DQN or PPO. For {resolved.algorithm}, use sb3_explore.experiments.train.")
+    return make_model(resolved)
+
+
+def make_model(settings: Settings) -> BaseAlgorithm:
+    """Return a new model, with its environments."""
+    venv = make_envs(settings)
+    if getattr(venv.action_space, "start", np.zeros(1)).any():
+        raise UsageError(f"SB3 numbers actions from 0, so it cannot act in {venv.action_space}. Add a wrapper.")
+    cls, kwargs = algorithm_class(settings.algorithm), to_python(settings.algorithm_kwargs)
+    policy = _policy(settings, cls, venv.observation_space)
+    if is_code_grid(venv.observation_space):
+        kwargs["policy_kwargs"] = {"normalize_images": False} | (kwargs.get("policy_kwargs") or {})
+    check_keywords(policy, kwargs.get("policy_kwargs") or {})
+    if kwargs.get("action_noise") is not None:
+        deviation = check_number("action_noise", kwargs["action_noise"], 0)
+        shape = venv.action_space.shape or ()
+        kwargs["action_noise"] = NormalActionNoise(np.zeros(shape), np.full(shape, deviation))
+    if kwargs.get("tensorboard_log"):
+        import_object("tensorboard")
+    if settings.algorithm in WITH_OWN_BONUS:
+        kwargs |= _bonus_keywords(settings)
+    kwargs["device"] = device(settings, venv.observation_space)
+    try:
+        if settings.normalize:
+            venv = VecNormalize(venv, gamma=kwargs.get("gamma", 0.99))
+        # SB3 seeds environment i with seed + i, so runs with neighbouring seeds would share streams.
+        return cls(policy, venv, seed=derive_seed(settings.seed, stream=0), **kwargs)
+    except UsageError:
+        raise
+    except (AssertionError, TypeError, ValueError, RuntimeError, MemoryError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UsageError(f"{settings.algorithm} cannot run on {settings.env} with these settings: {cause}") from error
+
+
+def make_bonus_callback(settings: Settings) -> BonusCallback | None:
+    """Return the callback that gives a stock algorithm its bonus, if the run needs one."""
+    if settings.algorithm in WITH_OWN_BONUS:
+        return None
+    if settings.exploration != NONE:
+        return BonusCallback(**_bonus_keywords(settings))
+    if settings.reward_coef != 1:
+        raise UsageError(f"With no bonus, {settings.algorithm} is plain SB3, which has no reward_coef.")
+    return None
+
+
+def _bonus_keywords(settings: Settings) -> Table:
+    if settings.exploration == NONE:
+        return {"reward_coef": settings.reward_coef}
+    table = {
+        "bonus_coef": settings.bonus_coef,
+        "reward_coef": settings.reward_coef,
+        "bonus_kwargs": settings.bonus_kwargs,
+    }
+    return {"bonus": settings.exploration} | to_python(table)
+
+
+def _needs_cnn(space: spaces.Space) -> bool:
+    return is_image_space(space) and sorted(space.shape or ())[1] >= _SMALLEST_NATURE_CNN_SIDE
+
+
+def _policy(settings: Settings, cls: Any, space: spaces.Space) -> type:
+    name = settings.policy
+    if name is None:
+        kind = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if _needs_cnn(space) else "Mlp"
+        name = f"{kind}{'Lstm' if settings.algorithm == 'RecurrentPPO' else ''}Policy"
+    if isinstance(name, type):
+        return name
+    name = str(name)
+    return (
+        import_object(name)
+        if {".", ":"} & set(name)
+        else cls.policy_aliases[choose("policy", name, cls.policy_aliases)]
+    )
+
+
+def _is_small(settings: Settings, space: spaces.Space) -> bool:
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    layers = [
+        value for key, value in flatten(settings.algorithm_kwargs) if "net_arch" in key and isinstance(value, list)
+    ]
+    widths = [width for sizes in layers for width in sizes if isinstance(width, int)]
+    return not any(map(is_picture, parts)) and max(widths, default=0) <= _WIDEST_SMALL_LAYER
+
+
+def device(settings: Settings, space: spaces.Space) -> str:
+    """Small networks run faster on the CPU than their inputs travel to a GPU."""
+    return settings.algorithm_kwargs.get("device", "cpu" if _is_small(settings, space) else "auto")
+
+
+@contextmanager
+def torch_threads(settings: Settings, venv: VecEnv) -> Iterator[None]:
+    """Use one thread for small networks, where more would only wait for each other."""
+    before = th.get_num_threads()
+    th.set_num_threads(settings.threads or (1 if _is_small(settings, venv.observation_space) else before))
+    try:
+        yield
+    finally:
+        th.set_num_threads(before)

@@ -1,0 +1,166 @@
+"""The two figures, as an SB3 callback."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import DummyVecEnv, unwrap_vec_wrapper
+
+from sb3_explore.attach import BonusWrapper, VecBonusWrapper
+from sb3_explore.attach.carried import carried_bonus
+from sb3_explore.attach.recorder import Recorder, original_space
+from sb3_explore.core import Bonus, Transitions
+from sb3_explore.errors import check_integer
+from sb3_explore.experiments.figures.heatmaps import HeatmapFigure
+from sb3_explore.experiments.figures.returns import ReturnFigure
+from sb3_explore.experiments.figures.sheet import Sheet
+from sb3_explore.experiments.figures.visits import VisitMap
+from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.features.spaces import rows_at_once
+
+# After drawing a live frame, train for this many times as long.
+_TRAINING_OVER_DRAWING = 25
+_SECONDS_BETWEEN_EVENTS = 0.1
+
+
+class FigureCallback(BaseCallback):
+    """Draws the returns, and heatmaps of visits and of the bonus, for any algorithm with or without a bonus.
+
+    :param save_path: the folder for ``return.png`` and ``bonus.png``
+    :param name: goes before those file names
+    :param dimensions: the two indices into the flattened observation that the heatmaps show
+    :param labels: the names of those two
+    :param target_return: drawn as a line; the environment's reward threshold if left out
+    :param live: update them in windows too, where there is a display
+    :param save_freq: save every so many episodes, and at the end
+    :param scoreboard: episodes that someone else records; if left out, the callback records its own
+    """
+
+    def __init__(
+        self,
+        save_path: str | os.PathLike[str],
+        name: str | None = None,
+        dimensions: Sequence[int] | None = None,
+        labels: Sequence[str] | None = None,
+        target_return: float | None = None,
+        live: bool = True,
+        save_freq: int = 100,
+        scoreboard: Scoreboard | None = None,
+    ) -> None:
+        super().__init__()
+        self.paths = [Path(save_path) / f"{name + '-' if name else ''}{kind}.png" for kind in ("return", "bonus")]
+        self.dimensions, self.labels, self.live = dimensions, labels, live
+        self.save_freq = check_integer("save_freq", save_freq)
+        self.title = ""
+        self._records_episodes = scoreboard is None
+        self.scoreboard = Scoreboard(target_return) if scoreboard is None else scoreboard
+        self._visits: VisitMap | None = None
+        self._saved_visits: dict[str, Any] | None = None
+        self._steps: list[Transitions] = []
+        self._sheets: list[Sheet] = []
+
+    def _init_callback(self) -> None:
+        if self._visits is not None:
+            return
+        space, spec = original_space(self.training_env), self.training_env.get_attr("spec", 0)[0]
+        self._visits = VisitMap(space, self.dimensions)
+        if self._saved_visits is not None:
+            self._visits.load_state_dict(self._saved_visits)
+        self._steps_at_once = max(rows_at_once(space) // self.model.n_envs, 1)
+        self.title = self.title or ", ".join([type(self.model).__name__, *([spec.id] if spec else [])])
+        if self.labels is None and spec and "MountainCar" in spec.id and space.shape == (2,):
+            self.labels = [("position", "velocity")[index] for index in self.dimensions or (0, 1)]
+        if self._records_episodes and self.scoreboard.target_return is None and spec:
+            self.scoreboard.target_return = spec.reward_threshold
+
+    def count_visits(self) -> VisitMap:
+        """Return the visits up to the latest step."""
+        assert self._visits is not None, "The callback has not been given to a model yet."
+        if self._steps:
+            self._visits.add(Transitions.concatenate(self._steps))
+            self._steps = []
+        return self._visits
+
+    def _on_training_start(self) -> None:
+        self._recorder = Recorder(self.training_env, _NoMemory(), self.model._last_obs)
+        self._saved_at = len(self.scoreboard)
+        self._open(self.live)
+        self._next_frame = self._next_events = 0.0
+
+    def _open(self, live: bool) -> None:
+        self.close()
+        visits = self.count_visits()
+        self._sheets = [
+            ReturnFigure(self.scoreboard, self.title, live),
+            HeatmapFigure(visits, _find_bonus(self.model), self.labels or visits.labels, live),
+        ]
+        self._has_windows = any(sheet.has_window for sheet in self._sheets)
+
+    def _on_step(self) -> bool:
+        seen, board = self.locals, self.scoreboard
+        actions = seen["clipped_actions"] if "clipped_actions" in seen else seen["actions"]
+        self._steps.append(self._recorder.record(actions, seen["new_obs"], seen["dones"], seen["infos"]))
+        if len(self._steps) >= self._steps_at_once:
+            self.count_visits()
+        if self._records_episodes:
+            for info in seen["infos"]:
+                if "episode" in info:
+                    board.add(info["episode"]["r"], info["episode"]["l"], self.num_timesteps)
+        if len(board) // self.save_freq > self._saved_at // self.save_freq:
+            self.save()
+        if self._has_windows and (now := time.monotonic()) >= self._next_events:
+            self._show(now)
+        return True
+
+    def _show(self, now: float) -> None:
+        if now >= self._next_frame:
+            self.count_visits()
+            for sheet in self._sheets:
+                if sheet.has_window:
+                    sheet.draw()
+            self._next_frame = now + _TRAINING_OVER_DRAWING * (time.monotonic() - now)
+        for sheet in self._sheets:
+            sheet.attend()
+        self._next_events = now + _SECONDS_BETWEEN_EVENTS
+
+    def _on_training_end(self) -> None:
+        self.save()
+        self.close()
+
+    def save(self) -> None:
+        """Draw both figures and write them."""
+        if not self._sheets:
+            self._open(live=False)
+        self.count_visits()
+        for sheet, path in zip(self._sheets, self.paths, strict=True):
+            sheet.draw()
+            sheet.save(path)
+        self._saved_at = len(self.scoreboard)
+
+    def close(self) -> None:
+        """Close any windows."""
+        for sheet in self._sheets:
+            sheet.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.count_visits().state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from these visits. Call it before training starts."""
+        self._saved_visits = state
+
+
+def _find_bonus(model: Any) -> Bonus | None:
+    if (wrapper := unwrap_vec_wrapper(model.env, VecBonusWrapper)) is not None:
+        return wrapper.bonus
+    if isinstance(model.env.unwrapped, DummyVecEnv) and model.env.env_is_wrapped(BonusWrapper, 0)[0]:
+        return model.env.get_attr("bonus", 0)[0]
+    return carried_bonus(model)
+
+
+class _NoMemory(Bonus):
+    def score(self, batch): ...
+    def update(self, batch): ...

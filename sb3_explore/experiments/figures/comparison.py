@@ -1,0 +1,100 @@
+"""Several runs in one figure, with a band over the seeds of each experiment."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from sb3_explore.errors import UsageError
+from sb3_explore.experiments.figures.returns import draw_target, judged_values
+from sb3_explore.experiments.folder import RunFolder
+from sb3_explore.experiments.scores import WINDOW, Scoreboard
+from sb3_explore.experiments.tables import flatten
+from sb3_explore.files import replacing
+
+# Runs that differ only in these are seeds of one experiment.
+_NOT_THE_EXPERIMENT = (
+    "seed",
+    "figure",
+    "live",
+    "threads",
+    "episodes",
+    "timesteps",
+    "stop_when_solved",
+    "tensorboard_log",
+)
+
+
+def compare(paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) -> dict[str, list[Scoreboard]]:
+    """Draw the runs in and beneath ``paths`` to the file ``out``, and return them by experiment."""
+    figure = Figure(figsize=(8, 4.8), layout="constrained")
+    if Path(out).suffix.lower().lstrip(".") not in figure.canvas.get_supported_filetypes():
+        raise UsageError(f"{out} must be a picture's file name, such as comparison.png.")
+    experiments = group_runs(find_runs(paths))
+    axes = figure.add_subplot()
+    draw_curves(axes, experiments)
+    for text in figure.legend(loc="outside lower center", ncols=2, frameon=False).get_texts():
+        text.set_parse_math(False)
+    with replacing(out) as draft:
+        figure.savefig(draft, dpi=100)
+    return experiments
+
+
+def find_runs(paths: Sequence[str | os.PathLike[str]]) -> list[RunFolder]:
+    found = {}
+    for path in paths:
+        folders = sorted(file.parent for file in Path(path).rglob("episodes.csv"))
+        if not folders:
+            raise UsageError(f"{path} holds no run: there is no episodes.csv in or beneath it.")
+        found |= {folder.resolve(): RunFolder(folder) for folder in folders}
+    return list(found.values())
+
+
+def group_runs(runs: Sequence[RunFolder]) -> dict[str, list[Scoreboard]]:
+    """Name each experiment by its algorithm and bonus, and by whatever else tells it from its namesakes."""
+    configs = [{k: str(v) for k, v in flatten(run.read_config()) if k not in _NOT_THE_EXPERIMENT} for run in runs]
+    has_one_env = len({config["env"] for config in configs}) == 1
+    names = [", ".join([c["algorithm"], c["exploration"], *([] if has_one_env else [c["env"]])]) for c in configs]
+    experiments = defaultdict(list)
+    for run, config, name in zip(runs, configs, names, strict=True):
+        namesakes = [other for other, other_name in zip(configs, names, strict=True) if other_name == name]
+        telling = [f"{k}={v}" for k, v in config.items() if any(other.get(k) != v for other in namesakes)]
+        experiments[", ".join([name, *telling])].append(run.read_episodes())
+    return dict(experiments)
+
+
+def draw_curves(axes: Axes, experiments: Mapping[str, Sequence[Scoreboard]]) -> None:
+    """Draw each experiment's median running average and interquartile band.
+
+    These end with the shortest run, or only the slow seeds would be left in them. Longer runs go on as thin lines.
+    """
+    names, targets = set(), set()
+    for index, (label, boards) in enumerate(experiments.items()):
+        curves = []
+        for board in boards:
+            name, values, target = judged_values(board)
+            names.add(name)
+            targets.add(target)
+            curves.append(_mean_so_far(values))
+        shortest = min(map(len, curves))
+        episodes = np.arange(1, shortest + 1)
+        low, median, high = np.percentile([curve[:shortest] for curve in curves], (25, 50, 75), axis=0).reshape(3, -1)
+        colour, style = f"C{index}", ("-", "-.", ":")[index // 10 % 3]
+        seeds = f"{len(boards)} seed{'s' * (len(boards) > 1)}"
+        axes.plot(episodes, median, style, color=colour, label=f"{label} ({seeds})")
+        axes.fill_between(episodes, low, high, color=colour, alpha=0.2, linewidth=0)
+        for curve in curves:
+            axes.plot(np.arange(shortest, len(curve)) + 1, curve[shortest:], color=colour, linewidth=0.6, alpha=0.6)
+    if len(targets) == 1:
+        draw_target(axes, targets.pop())
+    axes.set(xlabel="episode", ylabel=f"{' or '.join(sorted(names))}, mean of the last {WINDOW}")
+
+
+def _mean_so_far(values: Sequence[float]) -> np.ndarray:
+    """The running average, with shorter windows at the start so that short runs show too."""
+    sums, ends = np.cumsum([0.0, *values]), np.arange(1, len(values) + 1)
+    return (sums[ends] - sums[np.maximum(ends - WINDOW, 0)]) / np.minimum(ends, WINDOW)

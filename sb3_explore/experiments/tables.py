@@ -1,0 +1,108 @@
+"""Nested tables of settings: read from TOML or from ``KEY=VALUE``, laid over one another, and written."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import tomli
+import tomli_w
+
+from sb3_explore.errors import UsageError
+from sb3_explore.files import replacing
+
+Table: TypeAlias = dict[str, Any]
+
+#: TOML has no null, so this word stands for None.
+NONE = "none"
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_table(path: str | os.PathLike[str]) -> Table:
+    try:
+        table = tomli.loads(read_text(path))
+    except tomli.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from error
+    folded = {_fold(key): value for key, value in table.items()}
+    if len(folded) < len(table):
+        twice = next(key for key in folded if sum(_fold(other) == key for other in table) > 1)
+        raise UsageError(f"{path} sets {twice} twice, in two spellings.")
+    return folded
+
+
+def write_table(path: str | os.PathLike[str], table: Table) -> None:
+    with replacing(path) as draft:
+        draft.write_text(tomli_w.dumps(table), encoding="utf-8")
+
+
+def parse_assignment(text: str) -> Table:
+    """Turn ``a.b=value`` into a table. The value is TOML, or else plain text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals and value):
+        raise UsageError(f"--set takes KEY=VALUE, not {text!r}.")
+    first, dot, rest = key.partition(".")
+    return nest({_fold(first) + dot + rest: _parse_value(value)})
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return tomli.loads(f"value = {text.lower() if text.lower() in ('true', 'false') else text}")["value"]
+    except tomli.TOMLDecodeError as error:
+        if text[0] in "[{":
+            raise UsageError(f"{text!r} is not a TOML list or table. Text inside one needs quotes.") from error
+    try:
+        return float(text)  # forms that TOML forbids, such as .5
+    except ValueError:
+        return text
+
+
+def _fold(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def merge(*tables: Mapping[str, Any]) -> Table:
+    """Lay each table over the ones before it. Nested tables are merged, and anything else is replaced."""
+    merged: Table = {}
+    for table in tables:
+        for key, value in table.items():
+            if isinstance(value, Mapping):
+                value = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
+            merged[key] = value
+    return merged
+
+
+def nest(dotted: Mapping[str, Any]) -> Table:
+    """Turn {"a.b": 1} into {"a": {"b": 1}}."""
+    tables = []
+    for key, value in dotted.items():
+        for part in reversed(key.split(".")):
+            value = {part.strip(): value}
+        tables.append(value)
+    return merge(*tables)
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value with its dotted key."""
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Describe each setting that differs."""
+    before, after = dict(flatten(old)), dict(flatten(new))
+    return [
+        f"{key} was {before.get(key, 'not set')}, and is now {after.get(key, 'not set')}"
+        for key in sorted(before | after)
+        if before.get(key) != after.get(key)
+    ]

@@ -1,0 +1,91 @@
+"""What one training run costs a trial. Lower is better."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_explore.attach.recorder import observation_normalizer, original_space
+from sb3_explore.experiments.build import make_bonus_callback, make_model
+from sb3_explore.experiments.learning import learn
+from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.experiments.settings import Settings
+from sb3_explore.features.cells import Cells
+from sb3_explore.features.spaces import Selection
+
+#: A run reports this many times, at even shares of its budget.
+REPORTS = 4
+_TIE_BREAKER = 1e-6
+_COVERAGE_BINS, _COVERAGE_EVERY = 20, 8
+
+
+def budget(settings: Settings) -> int:
+    return settings.episodes or settings.timesteps or 0
+
+
+def has_target(settings: Settings) -> bool:
+    return settings.target_return is not None or settings.target_length is not None
+
+
+def cost(settings: Settings, board: Scoreboard, cells_visited: int) -> float:
+    """Return the episodes (or steps) that the run took to its target.
+
+    A run that fell short costs between one and two budgets, the more the further short. With no target, the cost is
+    minus the mean return of all episodes. Runs that are otherwise alike, as those that never saw a reward are, rank
+    by how many cells they visited.
+    """
+    if board.solved_at is not None:
+        return board.solved_at if settings.episodes else board.timesteps[board.solved_at - 1]
+    tie_breaker = _TIE_BREAKER * cells_visited / (cells_visited + 100)
+    target = board.target_merit
+    if target is None:
+        return -float(np.mean(board.merits)) - tie_breaker if len(board) else np.inf
+    if not len(board):
+        return 2 * budget(settings) - tie_breaker
+    best = board.best_return if board.target_length is None else board.best_length and -board.best_length
+    gap = max(target - (np.mean(board.merits) if best is None else best), 0)
+    return float(budget(settings) * (1 + gap / (gap + (abs(target) / 4 or 1))) + _TIE_BREAKER - tie_breaker)
+
+
+def run_cost(settings: Settings, seed: int, report: Callable[[int, float], None] = lambda *_: None) -> float:
+    """Train with ``seed`` and return the cost. On the way, call ``report`` with each share's number and cost so far."""
+    settings = replace(settings, seed=seed, stop_when_solved=has_target(settings))
+    board = Scoreboard(settings.target_return, settings.target_length)
+    model = make_model(settings)
+    watch = _Watch(settings, board, report)
+    try:
+        learn(model, settings, board, [make_bonus_callback(settings), watch])
+    finally:
+        model.env.close()  # type: ignore[union-attr]
+    watch.report_up_to(REPORTS)
+    return watch.cost()
+
+
+class _Watch(BaseCallback):
+    def __init__(self, settings: Settings, board: Scoreboard, report: Callable[[int, float], None]) -> None:
+        super().__init__()
+        self._settings, self._board, self._report = settings, board, report
+        self._reported = 0
+        self._visited: set[int] = set()
+
+    def _init_callback(self) -> None:
+        self._selection = Selection(original_space(self.training_env))
+        self._cells = Cells(list(self._selection.spaces.values()), _COVERAGE_BINS)
+        self._normalizer = observation_normalizer(self.training_env)
+
+    def _on_step(self) -> bool:
+        if self.n_calls % _COVERAGE_EVERY == 0:
+            observations = self._normalizer.get_original_obs() if self._normalizer else self.locals["new_obs"]
+            self._visited.update(self._cells(self._selection(observations)))
+            spent = len(self._board) if self._settings.episodes else self.num_timesteps
+            self.report_up_to(min(spent * REPORTS // budget(self._settings), REPORTS - 1))
+        return True
+
+    def report_up_to(self, shares: int) -> None:
+        for share in range(self._reported, shares):
+            self._reported += 1
+            self._report(share, self.cost())
+
+    def cost(self) -> float:
+        return cost(self._settings, self._board, len(self._visited))

@@ -1,0 +1,124 @@
+"""An Optuna objective for any environment, algorithm and bonus."""
+
+import json
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import optuna
+
+from sb3_explore.errors import UsageError, check_integer
+from sb3_explore.experiments.build import make_bonus_callback, make_model
+from sb3_explore.experiments.settings import Settings
+from sb3_explore.experiments.tables import NONE, Table, differences, flatten, merge, nest
+from sb3_explore.tuning.cost import REPORTS, budget, has_target, run_cost
+from sb3_explore.tuning.space import SearchSpace, default_space, entries
+
+FORMAT_VERSION = 1
+# Far from the seeds that people type, so that those stay unseen.
+FIRST_TUNING_SEED = 1_000_000
+FIRST_FINALIST_SEED = 2_000_000
+_DEFINITION = "sb3_explore:definition"
+_NOT_THE_OBJECTIVE = ("seed", "stop_when_solved", "threads", "device", "live", "figure", "verbose")
+
+
+class Objective:
+    """Trains several seeds with a trial's settings, and returns their mean cost: ``study.optimize(Objective(...))``.
+
+    The cost is the episodes to the target, so a study minimises it; one that maximises gets its negative.
+
+    :param layers: tables of settings, each laid over the last
+    :param search: ranges or choices by dotted name, laid over the default space; ``False`` drops a setting from it
+    :param default_search: whether to start from the default space. A setting that is given a value is left out of it.
+    :param seeds: how many a trial runs
+    :param settings: more settings, such as ``algorithm``, ``exploration``, ``env`` and ``episodes``
+    """
+
+    def __init__(
+        self,
+        *layers: Mapping[str, Any],
+        search: Mapping[str, Any] | None = None,
+        default_search: bool = True,
+        seeds: int = 3,
+        **settings: Any,
+    ) -> None:
+        self.base = Settings.resolve(*layers, **settings)
+        self.seeds = check_integer("seeds", seeds, 1, 1000)
+        given = dict(flatten(merge(*layers, settings)))
+        space = default_space(self.base.algorithm, self.base.exploration) if default_search else {}
+        # A whole run's settings file, such as best.toml, is a place to start from. It does not fix everything.
+        space = {name: entry for name, entry in space.items() if name not in given or given.get("preset") is False}
+        space |= dict(entries(search or {}))
+        self.space = SearchSpace({name: entry for name, entry in space.items() if entry not in (False, NONE)})
+        for extreme in self.space.extremes():
+            self._with(extreme)
+        self._try_out(self._with({name: value for extreme in self.space.extremes() for name, value in extreme.items()}))
+
+    def _with(self, dotted: Table) -> Settings:
+        return Settings.resolve(self.base.to_table(), nest(dotted))
+
+    @staticmethod
+    def _try_out(settings: Settings) -> None:
+        model = make_model(settings)
+        make_bonus_callback(settings)
+        model.env.close()  # type: ignore[union-attr]
+
+    def settings(self, params: Mapping[str, Any]) -> Settings:
+        """Return the settings of the trial with these ``params``."""
+        return self._with(self.space.settings(params))
+
+    @property
+    def starting_params(self) -> Table:
+        """The settings as they were given, for ``study.enqueue_trial``."""
+        return self.space.params(dict(flatten(self.base.to_table(with_defaults=True))))
+
+    def check_study(self, study: optuna.Study) -> None:
+        """Note this objective in the study, or raise if the study has another. Optuna itself would mix them."""
+        fixed = {k: v for k, v in self.base.to_table().items() if k not in _NOT_THE_OBJECTIVE}
+        definition = json.loads(json.dumps(fixed | {"search": self.space.table, "seeds": self.seeds}))
+        stored = study.user_attrs.get(_DEFINITION)
+        if stored is None:
+            if any(trial.state.is_finished() for trial in study.get_trials(deepcopy=False)):
+                raise UsageError(f"The study {study.study_name!r} holds trials of some other objective.")
+            study.set_user_attr(_DEFINITION, {"format_version": FORMAT_VERSION, "objective": definition})
+        elif stored["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"The study {study.study_name!r} is from a later release. Upgrade sb3-explore.")
+        elif changes := differences(stored["objective"], definition):
+            raise UsageError(
+                f"The study {study.study_name!r} has another objective or search space: {'; '.join(changes[:3])}. "
+                "Give this one a name or folder of its own."
+            )
+
+    def __call__(self, trial: optuna.Trial) -> float:
+        self.check_study(trial.study)
+        sign = 1 if trial.study.direction == optuna.study.StudyDirection.MINIMIZE else -1
+        settings = self._with(self.space.suggest(trial))
+        costs: list[float] = []
+        for index in range(self.seeds):
+            try:
+                costs.append(run_cost(settings, FIRST_TUNING_SEED + index, partial(self._report, trial, sign, costs)))
+            except (FloatingPointError, ValueError, RuntimeError) as error:
+                if not has_diverged(error):
+                    raise
+                trial.set_user_attr("diverged", True)
+                raise optuna.TrialPruned("It diverged.") from error
+            trial.set_user_attr("costs", costs)
+        return sign * sum(costs) / len(costs)
+
+    def _report(self, trial: optuna.Trial, sign: int, earlier: list[float], share: int, cost: float) -> None:
+        costs = [*earlier, cost]
+        if has_target(self.base):
+            # Pruners judge a trial by its best report, so seeds yet to run count as failures: reports only improve.
+            costs += [2 * budget(self.base)] * (self.seeds - len(costs))
+        step = len(earlier) * REPORTS + share
+        trial.report(sign * sum(costs) / len(costs), step)
+        if step < self.seeds * REPORTS - 1 and trial.should_prune():
+            raise optuna.TrialPruned
+
+
+def has_diverged(error: Exception) -> bool:
+    """Stock algorithms find out when torch refuses to make a distribution of NaNs."""
+    return isinstance(error, FloatingPointError) or (
+        not isinstance(error, UsageError)
+        and any(sign in str(error) for sign in ("invalid values", "`nan`", "std >= 0"))
+    )

@@ -1,0 +1,79 @@
+"""A study's trials as a CSV file and two figures."""
+
+import csv
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from optuna.trial import TrialState
+
+from sb3_explore.files import replacing
+from sb3_explore.tuning.workers import FINISHED
+
+
+def write_trials(study: optuna.Study, finalists: dict[int, list[float]], path: Path) -> None:
+    trials = study.get_trials(states=FINISHED)
+    names = list(dict.fromkeys(name for trial in trials for name in trial.params))
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(map(_as_cell, ["trial", "state", "cost", "seed_costs", "finalist_costs", "seconds", *names]))
+        for trial in trials:
+            state = "diverged" if "diverged" in trial.user_attrs else trial.state.name.lower()
+            costs = (trial.user_attrs.get("costs"), finalists.get(trial.number))
+            writer.writerow(
+                [
+                    trial.number,
+                    state,
+                    round(trial.value or 0, 6) if trial.state == TrialState.COMPLETE else "",
+                    *("" if values is None else [round(value, 2) for value in values] for values in costs),
+                    round(trial.duration.total_seconds()) if trial.duration else "",
+                    *(_as_cell(trial.params.get(name, "")) for name in names),
+                ]
+            )
+
+
+def _as_cell(value: Any) -> Any:
+    """Keep text from being run as a spreadsheet's formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+
+def draw_history(study: optuna.Study, cost_name: str, path: Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="trial", ylabel=cost_name)
+    complete = study.get_trials(states=[TrialState.COMPLETE])
+    numbers, costs = [trial.number for trial in complete], np.array([trial.value for trial in complete])
+    axes.plot(numbers, costs, "o", label="complete")
+    axes.step(numbers, np.minimum.accumulate(costs), where="post", label="best so far")
+    pruned = [trial.number for trial in study.get_trials(states=[TrialState.PRUNED])]
+    axes.plot(pruned, [0.97] * len(pruned), "x", color="0.5", transform=axes.get_xaxis_transform(), label="pruned")
+    axes.margins(y=0.1)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    _save(figure, path)
+
+
+def draw_importance(study: optuna.Study, path: Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="importance (PED-ANOVA, over complete trials)")
+    costs = {trial.value for trial in study.get_trials(states=[TrialState.COMPLETE]) if math.isfinite(trial.value or 0)}
+    if len(costs) < 2:
+        axes.text(0.5, 0.5, "This takes two complete trials with different costs.", ha="center")
+    else:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that it is experimental, and that few trials say little
+            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
+            importances = optuna.importance.get_param_importances(study, evaluator=evaluator)
+        axes.barh(range(len(importances)), list(importances.values()))
+        axes.set_yticks(range(len(importances)), list(importances), parse_math=False)
+        axes.invert_yaxis()
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with replacing(path) as draft:
+        figure.savefig(draft, dpi=100)
