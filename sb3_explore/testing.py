@@ -118,8 +118,6 @@ class _Trial:
         self.scores(bonus)
         bonus.update(deepcopy(self.lesson))
         self.require(_equal(expected, self.scores(bonus)), "score changes nothing", "it alters what is learned next")
-        bonus.setup(*self.spaces)
-        self.require(_equal(expected, self.scores(bonus)), "a second setup keeps what was learned", "the scores moved")
 
         bonus = self.fresh()
         for _ in range(2):

@@ -38,6 +38,7 @@ class CoinFlip(NetworkBonus):
     n_flips: int = 20
     buffer_size: int = 100_000
     replay_ratio: int = 4
+    learning_rate: float = 5e-3  # a count is only as fresh as the fit, and each visit moves the target
 
     def __post_init__(self) -> None:
         super().__post_init__()

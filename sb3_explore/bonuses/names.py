@@ -62,6 +62,8 @@ def make_bonus(bonus: BonusLike, bonus_kwargs: Mapping[str, Any] | None = None) 
 
     :param bonus_kwargs: the constructor's keywords; for a product, a dict of them under each factor's name
     """
+    if not isinstance(bonus_kwargs, Mapping | None):
+        raise UsageError(f"A bonus's keywords in bonus_kwargs must be a dict, not {bonus_kwargs!r}.")
     kwargs = dict(bonus_kwargs or {})
     if isinstance(bonus, Bonus):
         if kwargs:
@@ -79,5 +81,7 @@ def make_bonus(bonus: BonusLike, bonus_kwargs: Mapping[str, Any] | None = None) 
         bonus = BONUSES.get(first) or import_object(first)
     if not (isinstance(bonus, type) and issubclass(bonus, Bonus)):
         raise UsageError(f"bonus must be a Bonus, or the class, name or import path of one, not {bonus!r}.")
+    if missing := sorted(bonus.__abstractmethods__):
+        raise UsageError(f"The bonus {bonus.__name__} lacks {', '.join(missing)}.")
     check_keywords(bonus, kwargs)
     return bonus(**kwargs)

@@ -84,7 +84,7 @@ class RE3(EncodingBonus):
         # Reservoir sampling: once the store is full, step t replaces a random row with probability buffer_size/t.
         steps = self.steps_seen + np.arange(len(batch))
         slots = np.where(steps < self.buffer_size, steps, self.rng.random(len(batch)) * (steps + 1)).astype(np.int64)
-        row_by_slot = {slots[row]: row for row in np.flatnonzero(slots < self.buffer_size)}
+        row_by_slot = {slot: row for row, slot in enumerate(slots.tolist()) if slot < self.buffer_size}
         if row_by_slot:
             features = th.cat([self._features(part) for part in batch[list(row_by_slot.values())].split(self._chunk)])
             if not features.isfinite().all():
