@@ -2,14 +2,30 @@
 
 import inspect
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from sb3_explore.errors import UsageError, unknown
 
+_may_import = ContextVar("may_import", default=True)
+
+
+@contextmanager
+def importing_nothing() -> Iterator[None]:
+    """Refuse import paths in this block. Importing runs code, so a saved file must not be able to ask for it."""
+    token = _may_import.set(False)
+    try:
+        yield
+    finally:
+        _may_import.reset(token)
+
 
 def import_object(path: str) -> Any:
     """Return the object at ``package.module.Name`` or ``package.module:Name``."""
+    if not _may_import.get():
+        raise UsageError(f"This file asks to import {path!r}, but loading imports nothing.")
     try:
         return pkgutil.resolve_name(path.strip())
     except (ImportError, AttributeError, ValueError) as error:

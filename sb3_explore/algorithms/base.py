@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,10 @@ class BonusAlgorithm(BaseAlgorithm):
         if self.env is not None:
             refuse_wrapped(self.env)
         # After load(), the bonus is still the bytes from the zip, or whatever load() was given as bonus=.
-        self.bonus = carried_bonus(self) if self.bonus is None else make_bonus(self.bonus)
+        if self.bonus is None:
+            self.bonus = carried_bonus(self)
+        elif not isinstance(self.bonus, Bonus):
+            self.bonus = make_bonus(self.bonus, self.bonus_kwargs)
         self._attachment()
 
     def _attachment(self) -> Attachment | None:
@@ -51,6 +55,9 @@ class BonusAlgorithm(BaseAlgorithm):
             vars(self).pop("bonus_state", None)
             return None
         if self._attached is None or self._attached.payer.bonus is not self.bonus:
+            self.bonus = make_bonus(self.bonus)
+            if self._attached is not None and not self.bonus.is_set_up:
+                vars(self).pop("bonus_state", None)  # whoever assigns a fresh bonus means to start it afresh
             self._attached = Attachment(Payer(self.bonus, self.bonus_coef))
             self._attached.connect(self)
             self.bonus_coef = self._attached.payer.bonus_coef
@@ -90,8 +97,15 @@ class BonusAlgorithm(BaseAlgorithm):
     ) -> None:
         """Save the model with its bonus. If that fails, a file already at ``path`` stays whole."""
         self._attachment()
-        if not isinstance(path, str | os.PathLike):
-            super().save(path, exclude, include)
-            return
-        with replacing(path if Path(path).suffix else f"{path}.zip") as draft, draft.open("wb") as file:
+        with open_safely(path, ".zip") as file:
             super().save(file, exclude, include)
+
+
+@contextmanager
+def open_safely(path: str | Path | io.BufferedIOBase, default_suffix: str) -> Iterator[io.BufferedIOBase]:
+    """Open the file that SB3 would write to, as a draft that takes its place once it is whole."""
+    if not isinstance(path, str | os.PathLike):
+        yield path
+        return
+    with replacing(path if Path(path).suffix else f"{path}{default_suffix}") as draft, draft.open("wb") as file:
+        yield file

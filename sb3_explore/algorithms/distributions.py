@@ -10,6 +10,9 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class DirectCategorical(CategoricalDistribution):
+    def __init__(self, action_dim: int) -> None:
+        self.action_dim = action_dim  # not the parent's, which in SB3 2.7 assigns to the property below
+
     def proba_distribution(self, action_logits: th.Tensor) -> "DirectCategorical":
         self.log_probs = action_logits.log_softmax(dim=-1)
         return self
@@ -35,6 +38,9 @@ class DirectCategorical(CategoricalDistribution):
 
 
 class DirectGaussian(DiagGaussianDistribution):
+    def __init__(self, action_dim: int) -> None:
+        self.action_dim = action_dim  # not the parent's, which in SB3 2.7 assigns to the property below
+
     def proba_distribution(self, mean_actions: th.Tensor, log_std: th.Tensor) -> "DirectGaussian":
         self.mean, self.log_std, self.std = mean_actions, log_std, log_std.exp()
         return self

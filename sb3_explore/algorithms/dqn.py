@@ -1,5 +1,8 @@
 """DQN whose bonus is scored when a batch is sampled."""
 
+import io
+import math
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,16 +13,17 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import polyak_update
+from stable_baselines3.dqn.policies import DQNPolicy
 from torch.nn import functional as F
 
-from sb3_explore.algorithms.base import BonusAlgorithm
+from sb3_explore.algorithms.base import BonusAlgorithm, open_safely
 from sb3_explore.algorithms.batches import batches_at_once, minibatches
 from sb3_explore.algorithms.policies import DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
 from sb3_explore.attach.payer import BonusCoef
 from sb3_explore.attach.recorder import observation_normalizer
 from sb3_explore.attach.replay import end_windows
 from sb3_explore.bonuses.names import BonusLike
-from sb3_explore.errors import choose
+from sb3_explore.errors import check_integer, choose
 from sb3_explore.features.descent import Descent, fuse
 
 _LOSSES = {"huber": F.smooth_l1_loss, "mse": F.mse_loss}
@@ -49,7 +53,7 @@ class BonusDQN(BonusAlgorithm, DQN):
 
     def __init__(
         self,
-        policy: str | type[BasePolicy],
+        policy: str | type[DQNPolicy],
         env: GymEnv | str,
         *args: Any,
         bonus: BonusLike | None = None,
@@ -73,6 +77,8 @@ class BonusDQN(BonusAlgorithm, DQN):
             and self.replay_buffer_kwargs.get("n_steps") == self.n_steps > 1
         ):
             self.replay_buffer_class = None  # as before saving: SB3 warns that a named class switches n_steps off
+        if self.target_update_unit == "gradient_step":
+            check_integer("target_update_interval", self.target_update_interval)
         self._setup_bonus()
         super()._setup_model()
         fuse(self.policy.optimizer)
@@ -150,5 +156,12 @@ class BonusDQN(BonusAlgorithm, DQN):
             if self.target_update_unit == "gradient_step" and self._n_updates % self.target_update_interval == 0:
                 polyak_update(self.q_net.parameters(), self.q_net_target.parameters(), self.tau)
                 polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
+        if not math.isfinite(sum(losses)):  # Huber's gradient stays finite even so
+            raise FloatingPointError("The loss is infinite. The environment may have returned an infinite reward.")
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", sum(losses) / max(len(losses), 1))
+
+    def save_replay_buffer(self, path: str | Path | io.BufferedIOBase) -> None:
+        """Save replay. If that fails, a file already at ``path`` stays whole."""
+        with open_safely(path, ".pkl") as file:
+            super().save_replay_buffer(file)

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import FloatSchedule, explained_variance
 from torch import nn
@@ -49,10 +49,11 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         "MultiInputPolicy": PPOMultiInputPolicy,
     }
     bonus_critic: BonusCritic | None = None
+    _has_bonus_critic = False
 
     def __init__(
         self,
-        policy: str | type[BasePolicy],
+        policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
         *args: Any,
         bonus: BonusLike | None = None,
@@ -75,7 +76,9 @@ class DualCriticPPO(BonusAlgorithm, PPO):
     def _setup_model(self) -> None:
         self._setup_bonus()
         super()._setup_model()
-        if self.bonus is not None:
+        # A model whose bonus was taken away still saves its critic, and must load again.
+        self._has_bonus_critic = self._has_bonus_critic or self.bonus is not None
+        if self._has_bonus_critic:
             with own_random_stream(derive_seed(self.seed, stream=1)):
                 self.bonus_critic = BonusCritic(self.policy).to(self.device).eval()
         self._split_optimizer()
@@ -107,9 +110,8 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         for group in self.policy.optimizer.param_groups:
             name = f"{group['network']}_learning_rate"
             if getattr(self, name, None) is None:
-                name, rate = "learning_rate", self.lr_schedule
-            else:
-                rate = getattr(self, name)
+                name = "learning_rate"
+            rate: Any = self.lr_schedule if name == "learning_rate" else getattr(self, name)
             rate = rate(self._current_progress_remaining) if callable(rate) else rate
             group["lr"] = rates[name] = check_number(name, rate, 0)
         return rates

@@ -14,7 +14,7 @@ from sb3_explore.attach import carried, replay
 from sb3_explore.attach.payer import Payer
 from sb3_explore.attach.recorder import Recorder, original_space
 from sb3_explore.attach.wrappers import refuse_wrapped
-from sb3_explore.core import Transitions
+from sb3_explore.core import Observations, Transitions
 
 
 class Attachment(BaseCallback):
@@ -26,6 +26,7 @@ class Attachment(BaseCallback):
         self.reward_coef = reward_coef
         self._recorder: Recorder | None = None
         self._steps: list[Transitions] = []
+        self._acted_on: Observations = None
 
     def connect(self, model: BaseAlgorithm) -> None:
         """Set the bonus up for ``model``, going on from the state that the model carries."""
@@ -49,10 +50,14 @@ class Attachment(BaseCallback):
             self._recorder = recorder = Recorder(self.training_env, self.payer.bonus, self.model._last_obs)
         if (buffer := getattr(self.model, "replay_buffer", None)) is not None:
             replay.end_windows(buffer, recorder.observations, was_reset)
+            replay.keep_last_observations(buffer)
 
     def _goes_on(self, recorder: Recorder) -> bool:
         if recorder.venv is not self.training_env:
             return False
+        # When a callback stops training, the environment has taken a step that the model has not noted.
+        if self.model._last_obs is self._acted_on:
+            return True
         then, now = recorder.observations, recorder.original(self.model._last_obs)
         return all(np.array_equal(then[key], now[key]) for key in (then if isinstance(then, dict) else [...]))
 
@@ -63,6 +68,7 @@ class Attachment(BaseCallback):
         actions = seen["clipped_actions"] if "clipped_actions" in seen else seen["actions"]
         step = self._recorder.record(actions, seen["new_obs"], seen["dones"], seen["infos"])
         self._steps.append(step)
+        self._acted_on = self.model._last_obs
         if (buffer := seen.get("replay_buffer")) is not None:
             keep_finals = buffer.optimize_memory_usage or self._recorder.normalizer is not None
             replay.note_step(buffer, step, seen["dones"], keep_finals)

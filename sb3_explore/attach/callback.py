@@ -70,7 +70,7 @@ class BonusCallback(Attachment):
     def _on_rollout_end(self) -> None:
         model: Any = self.model
         if isinstance(self.model, OffPolicyAlgorithm):
-            model.replay_buffer = _ScoredReplay(model.replay_buffer, self)
+            _ScoredSample(model.replay_buffer, self).step_in()
             return
         # SB3 has already run GAE. GAE is linear, so what is added to the rewards can be summed on its own.
         buffer = model.rollout_buffer
@@ -88,27 +88,39 @@ class BonusCallback(Attachment):
         super()._on_training_end()
 
     def _restore_buffer(self) -> None:
-        if isinstance(scored := getattr(self.model, "replay_buffer", None), _ScoredReplay):
-            vars(self.model)["replay_buffer"] = scored.buffer
+        buffer = getattr(self.model, "replay_buffer", None)
+        if buffer is not None and isinstance(buffer.sample, _ScoredSample):
+            buffer.sample.step_aside()
 
 
-class _ScoredReplay:
-    """Stands in for the model's replay buffer while the model trains."""
+class _ScoredSample:
+    """Stands in for the replay buffer's ``sample`` while the model trains.
+
+    Ctrl-C during training leaves it in place. It then saves as the real method, and steps aside in the next ``learn``.
+    """
 
     def __init__(self, buffer: ReplayBuffer, callback: BonusCallback) -> None:
-        self.buffer = buffer
+        self._buffer = buffer
         self._callback = callback
+        self._model = callback.model
+        self._learn_started = callback.model.start_time
+        self._replaced = vars(buffer).get("sample")
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        return self._callback.sample(self.buffer, batch_size, env)
+    def step_in(self) -> None:
+        vars(self._buffer)["sample"] = self
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.buffer, name)
+    def step_aside(self) -> None:
+        del vars(self._buffer)["sample"]
+        if self._replaced is not None:
+            vars(self._buffer)["sample"] = self._replaced
 
-    # Ctrl-C during training leaves this in place. It then saves as the real buffer, and steps aside at the next step.
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return next, (iter([self.buffer]),)
+    def __call__(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        self.step_aside()
+        if self._model.start_time != self._learn_started:
+            return self._buffer.sample(batch_size, env=env)
+        samples = self._callback.sample(self._buffer, batch_size, env)
+        self.step_in()
+        return samples
 
-    def add(self, *args: Any, **kwargs: Any) -> None:
-        self._callback._restore_buffer()
-        self.buffer.add(*args, **kwargs)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._buffer, "sample")

@@ -106,7 +106,7 @@ class Recorder:
         if len(ended):
             step.next_observations = deepcopy(current)
             final = "terminal_observation" if self.normalizer is None else _ORIGINAL_FINAL
-            for env in ended:
+            for env in ended.tolist():
                 put(step.next_observations, env, infos[env][final])
         if self._memory is not None:
             step.episodic_factors = self._memory.visit(step)

@@ -44,7 +44,18 @@ def end_windows(buffer: ReplayBuffer, observations: Observations, was_reset: boo
         last = buffer.pos - 1
         moved = (buffer.next_observations[last].reshape(observations.shape) != observations).reshape(buffer.n_envs, -1)
         cut = (was_reset | moved.any(axis=1)) & (buffer.dones[last] == 0)
-        buffer.dones[last, cut] = buffer.timeouts[last, cut] = 1
+        buffer.dones[last, cut] = 1
+        # A buffer that ignores time limits never rewrites this mark, which would outlive its row.
+        buffer.timeouts[last, cut] = buffer.handle_timeout_termination
+
+
+def keep_last_observations(buffer: ReplayBuffer) -> None:
+    """Note where the last row led, before a reset overwrites that under ``optimize_memory_usage``."""
+    if buffer.optimize_memory_usage and buffer.size():
+        finals = vars(buffer).setdefault("final_observations", {})
+        for env, observation in enumerate(buffer.observations[buffer.pos]):
+            row = observation.reshape(1, *(buffer.observation_space.shape or ())).copy()
+            finals.setdefault(((buffer.pos - 1) % buffer.buffer_size, env), row)
 
 
 class _RowSpy:
@@ -60,6 +71,9 @@ class _RowSpy:
     def __getitem__(self, index: Any) -> np.ndarray:
         self.reads.append(index)
         return self.actions[index]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.actions, name)
 
 
 def sample_with_bonus(

@@ -1,12 +1,13 @@
 """Wrappers that add the bonus to each step's reward. They are for on-policy learners: replay would store it."""
 
+from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, is_vecenv_wrapped
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_explore.attach.payer import Payer, check_coefs
@@ -131,21 +132,22 @@ class VecBonusWrapper(VecEnvWrapper):
                 f"VecBonusWrapper takes an SB3 VecEnv, as make_vec_env gives, not a {type(venv).__name__}."
             )
         refuse_wrapped(venv)
-        is_monitored = is_vecenv_wrapped(venv, VecMonitor) or all(venv.env_is_wrapped(Monitor))
-        super().__init__(venv if is_monitored else VecMonitor(venv))
+        super().__init__(_monitored(venv))
+        # A copy, since a VecNormalize around this wrapper would rewrite the images of a Dict space in place.
+        self._bonus_space = deepcopy(original_space(self.venv))
         self.payer = _StepPayer(bonus, bonus_coef, reward_coef, bonus_kwargs)
         self.bonus = self.payer.bonus
         self.training = training
         self._bonus_seed: int | None = None
         if self.bonus.is_set_up or self.bonus.seed is not None:
-            self.bonus.prepare(original_space(self.venv), self.action_space)
+            self.bonus.prepare(self._bonus_space, self.action_space)
 
     def seed(self, seed: int | None = None) -> Any:
         self._bonus_seed = seed
         return self.venv.seed(seed)
 
     def reset(self) -> VecEnvObs:
-        self.bonus.prepare(original_space(self.venv), self.action_space, self._bonus_seed)
+        self.bonus.prepare(self._bonus_space, self.action_space, self._bonus_seed)
         observations = self.venv.reset()
         self._recorder = Recorder(self.venv, self.bonus, observations)
         return observations
@@ -158,6 +160,16 @@ class VecBonusWrapper(VecEnvWrapper):
         observations, rewards, dones, infos = self.venv.step_wait()
         step = self._recorder.record(self._actions, observations, dones, infos)
         return observations, self.payer.settle(step, rewards, infos, self.training).astype(np.float32), dones, infos
+
+
+def _monitored(venv: VecEnv) -> VecEnv:
+    """Return ``venv`` with a monitor that sees the task's own rewards, and so lies beneath any ``VecNormalize``."""
+    if is_vecenv_wrapped(venv, VecMonitor) or all(venv.env_is_wrapped(Monitor)):
+        return venv
+    if (normalizer := unwrap_vec_normalize(venv)) is None:
+        return VecMonitor(venv)
+    normalizer.venv = VecMonitor(normalizer.venv)
+    return venv
 
 
 def refuse_wrapped(env: gym.Env | VecEnv) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import numpy as np
+
 from sb3_explore.bonuses.counting import CountingBonus
 from sb3_explore.bonuses.subject import check_on, states
 from sb3_explore.core import Transitions
@@ -36,8 +38,7 @@ class CountBonus(CountingBonus):
         self._selection = Selection(self.observation_space, self.select)
         self._cells = Cells(list(self._selection.spaces.values()), self.bins, self.bounds)
         if self.on == "state_action":
-            bins = max(self.bins) if isinstance(self.bins, Sequence) else self.bins
-            self._action_cells = Cells([self.action_space], bins)
+            self._action_cells = Cells([self.action_space], int(np.max(self.bins)))
 
     def keys(self, batch: Transitions) -> list[int]:
         keys = self._cells(self._selection(states(batch, self.on)))

@@ -25,6 +25,7 @@ class CountingBonus(Bonus):
         """Return the key of each row's cell."""
 
     def _all_keys(self, batch: Transitions) -> list[int]:
+        self._require_setup()
         keys = []
         for part in batch.split(self._chunk):
             keys += self.keys(part)
@@ -38,8 +39,9 @@ class CountingBonus(Bonus):
         return 1 / np.sqrt(np.maximum(self.visits(batch), 1))
 
     def update(self, batch: Transitions) -> None:
+        keys = self._all_keys(batch)
         known = len(self.counts)
-        self.counts.update(self._all_keys(batch))
+        self.counts.update(keys)
         self._new_share.add(len(self.counts) - known, len(batch))
 
     def metrics(self) -> dict[str, float]:

@@ -67,7 +67,7 @@ class EpisodicCount(Bonus):
         return batch.factors().astype(np.float64)
 
     def update(self, batch: Transitions) -> None:
-        self._new_share.add(np.count_nonzero(batch.factors() == 1), len(batch))
+        self._new_share.add(int(np.count_nonzero(batch.factors() == 1)), len(batch))
 
     def metrics(self) -> dict[str, float]:
         return {"new_cell_share": self._new_share.value}

@@ -23,6 +23,7 @@ class Normalized(Bonus):
     def __init__(self, bonus: BonusLike, bonus_kwargs: dict[str, Any] | None = None) -> None:
         self.bonus = make_bonus(bonus, bonus_kwargs)
         self.moments = Moments()
+        self._call = ((self.bonus,), {})  # saved as the bonus itself, since loading follows no import path
 
     def build(self) -> None:
         self.bonus.prepare(self.observation_space, self.action_space, self.seed)

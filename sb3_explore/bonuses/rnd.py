@@ -40,6 +40,7 @@ class RND(NetworkBonus):
         return {"predictor": self.predictor, "target": self.target}
 
     def score(self, batch: Transitions) -> np.ndarray:
+        self._require_setup()
         predictor, target = self._views
         rows = len(batch)
         if self.on != "state_action" and self.inputs.is_one_vector and predictor.fits(rows) and target.fits(rows):

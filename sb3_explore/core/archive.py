@@ -3,11 +3,11 @@
 import io
 import json
 import zipfile
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -18,6 +18,7 @@ from sb3_explore.errors import UsageError
 FORMAT_VERSION = 1
 
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_DEFAULTS: dict[str, type] = {"int": int, "float": float, "dict": dict} | _SEQUENCES
 _SPACE_FIELDS = {
     "Box": ("low", "high", "shape", "dtype"),
     "Discrete": ("n", "start"),
@@ -45,6 +46,9 @@ def loads(data: bytes, source: str, *, allow_pickle: bool = False) -> Any:
     :param source: what to call the data in an error
     """
     try:
+        # NumPy reads no further than a header tells it to, and so can miss a checksum.
+        if damaged := zipfile.ZipFile(io.BytesIO(data)).testzip():
+            raise zipfile.BadZipFile(f"Bad checksum for {damaged}")
         arrays = np.load(io.BytesIO(data), allow_pickle=False)
         tree = json.loads(arrays["tree"].tobytes())
         if tree["format_version"] > FORMAT_VERSION:
@@ -52,7 +56,7 @@ def loads(data: bytes, source: str, *, allow_pickle: bool = False) -> Any:
         return _Reader(arrays, allow_pickle).decode(tree["value"])
     except UsageError:
         raise
-    except (zipfile.BadZipFile, EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+    except Exception as error:  # zipfile, NumPy, JSON and Gymnasium each have errors of their own
         raise UsageError(f"{source} is damaged, or is not a saved bonus.") from error
 
 
@@ -63,7 +67,7 @@ def class_name(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
-def _descendants(cls: type) -> Iterator[type]:
+def _descendants(cls: type[object]) -> Iterator[type]:
     for child in cls.__subclasses__():
         yield child
         yield from _descendants(child)
@@ -72,11 +76,27 @@ def _descendants(cls: type) -> Iterator[type]:
 def _find_class(name: str) -> type:
     module, _, qualname = name.partition(":")
     if module == "sb3_explore" and qualname in sb3_explore.__all__:
-        return getattr(sb3_explore, qualname)
+        getattr(sb3_explore, qualname)  # ours load on first use
     loaded = {class_name(cls): cls for base in (sb3_explore.Bonus, th.nn.Module) for cls in _descendants(base)}
     if name not in loaded:
         raise UsageError(f"This bonus uses {qualname}. Import {module} before you load it: loading imports nothing.")
     return loaded[name]
+
+
+def _space_fields(space: spaces.Space) -> dict[str, Any]:
+    fields = {name: getattr(space, name) for name in _SPACE_FIELDS[type(space).__name__]}
+    if isinstance(space, spaces.Dict):
+        return {"spaces": list(space.items())}  # given a dict, Gymnasium would sort the keys
+    if isinstance(space, spaces.Discrete) and space.dtype != np.int64:
+        return fields | {"dtype": space.dtype}  # a keyword that older Gymnasiums lack
+    return fields
+
+
+def _unpickle(data: bytes) -> Any:
+    try:
+        return cloudpickle.loads(data)
+    except (AttributeError, ImportError) as error:
+        raise UsageError(f"This model's bonus needs code that cannot be imported: {error}.") from error
 
 
 class _Writer:
@@ -102,12 +122,14 @@ class _Writer:
             return ["deque", [self.encode(list(value)), value.maxlen]]
         if kind in _SEQUENCES:
             return [kind, [self.encode(item) for item in value]]
-        # Pickle keeps the default of a defaultdict, which plain data cannot.
-        if isinstance(value, dict) and not (self.allow_pickle and hasattr(value, "default_factory")):
+        if isinstance(value, defaultdict) and (default := value.default_factory) and default in _DEFAULTS.values():
+            return ["defaultdict", [default.__name__, self.encode(dict(value))]]
+        # Pickle keeps any other default, which plain data cannot.
+        if isinstance(value, dict) and not (self.allow_pickle and isinstance(value, defaultdict)):
             items = [[self.encode(key), self.encode(item)] for key, item in value.items()]
             return ["counter" if isinstance(value, Counter) else "dict", items]
         if isinstance(value, spaces.Space) and kind in _SPACE_FIELDS:
-            return ["space", [kind, self.encode({name: getattr(value, name) for name in _SPACE_FIELDS[kind]})]]
+            return ["space", [kind, self.encode(_space_fields(value))]]
         if isinstance(value, type) and (not self.allow_pickle or class_name(value).startswith("sb3_explore:")):
             return ["class", class_name(value)]
         if self.allow_pickle:
@@ -140,12 +162,14 @@ class _Reader:
                 return {self.decode(key): self.decode(item) for key, item in items}
             case ["counter", items]:
                 return Counter(self.decode(["dict", items]))
+            case ["defaultdict", [default, items]]:
+                return defaultdict(_DEFAULTS[default], self.decode(items))
             case ["space", [kind, fields]] if kind in _SPACE_FIELDS:
                 return getattr(spaces, kind)(**self.decode(fields))
             case ["class", name]:
                 return _find_class(name)
             case ["pickle", index] if self.allow_pickle:
-                return cloudpickle.loads(self.arrays[f"arr_{index}"].tobytes())
+                return _unpickle(self.arrays[f"arr_{index}"].tobytes())
             case [kind, items]:
                 return _SEQUENCES[kind](map(self.decode, items))
         return node

@@ -3,6 +3,8 @@
 import inspect
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ from sb3_explore.core import archive
 from sb3_explore.core.transitions import Observations, Transitions
 from sb3_explore.errors import UsageError
 from sb3_explore.files import replacing
+from sb3_explore.lookup import importing_nothing
 
 SelfBonus = TypeVar("SelfBonus", bound="Bonus")
 
@@ -21,6 +24,21 @@ SelfBonus = TypeVar("SelfBonus", bound="Bonus")
 def derive_seed(seed: int | None, stream: int) -> int:
     """Return a seed for one numbered use of ``seed``, which shares nothing with its other uses or with seed + 1."""
     return int(np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(1)[0] >> 1)
+
+
+def _once(setup: Callable[..., None]) -> Callable[..., None]:
+    """Have a ``setup`` note its spaces, and on later calls only check them."""
+
+    @wraps(setup)
+    def setup_once(self: "Bonus", observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        if self.is_set_up:
+            self._check_spaces(observation_space, action_space)
+            return
+        self.observation_space, self.action_space = observation_space, action_space
+        setup(self, observation_space, action_space)
+        self._spaces = (observation_space, action_space)
+
+    return setup_once
 
 
 class EpisodeMemory(ABC):
@@ -43,6 +61,13 @@ class Bonus(ABC):
     seed: int | None = None
     device = th.device("cpu")
     _call: tuple[tuple[Any, ...], dict[str, Any]]
+    _spaces: tuple[spaces.Space, spaces.Space]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A subclass's own setup need not call ours, and must not wipe what was learned or loaded.
+        if cls.setup is not Bonus.setup:
+            cls.setup = _once(cls.setup)  # type: ignore[method-assign]
 
     def __new__(cls: type[SelfBonus], *args: Any, **kwargs: Any) -> SelfBonus:
         # Kept so that a saved bonus can be built again without unpickling it.
@@ -86,25 +111,20 @@ class Bonus(ABC):
     def is_set_up(self) -> bool:
         return "_spaces" in vars(self)
 
+    @_once
     def setup(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         """Fit the bonus to an environment. A bonus that is set up keeps what it learned."""
-        if self.is_set_up:
-            self._check_spaces(observation_space, action_space)
-            return
-        self.observation_space, self.action_space = observation_space, action_space
         self.build()
-        self._spaces = (observation_space, action_space)
 
     def prepare(self, observation_space: spaces.Space, action_space: spaces.Space, seed: int | None = None) -> None:
-        """Call :meth:`setup` once, however a subclass overrides it, after deriving a missing seed from ``seed``."""
-        if self.is_set_up:
-            self._check_spaces(observation_space, action_space)
-            return
-        if self.seed is None:
+        """Call :meth:`setup`, after deriving a missing seed from ``seed``."""
+        if self.seed is None and not self.is_set_up:
             self.seed = derive_seed(seed, stream=0)
-        self.observation_space, self.action_space = observation_space, action_space
         self.setup(observation_space, action_space)
-        self._spaces = (observation_space, action_space)
+
+    def _require_setup(self) -> None:
+        if not self.is_set_up:
+            raise UsageError(f"Call setup(observation_space, action_space) on this {type(self).__name__} first.")
 
     def _check_spaces(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         for kind, old, new in zip(
@@ -131,19 +151,23 @@ class Bonus(ABC):
         """Read a bonus that :meth:`save` wrote. No code from the file runs, so import a class of your own first."""
         snapshot = archive.loads(Path(path).read_bytes(), str(path))
         try:
-            bonus = Bonus.from_recipe(snapshot["recipe"])
-            bonus.restore(snapshot)
-        except (LookupError, RuntimeError, TypeError) as error:
+            with importing_nothing():
+                bonus = Bonus.from_recipe(snapshot["recipe"])
+                bonus.restore(snapshot)
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise UsageError(f"{path} is damaged, or does not fit the class that it names: {error}") from error
         return bonus.to(device)
 
-    def recipe(self) -> dict[str, Any]:
-        """Return the class and its arguments. Defaults are filled in, since a later release may change them."""
+    def _arguments(self) -> dict[str, Any]:
         call = inspect.signature(self.__init__).bind(*self._call[0], **self._call[1])  # type: ignore[misc]
         call.apply_defaults()
+        return call.arguments
+
+    def recipe(self) -> dict[str, Any]:
+        """Return the class and its arguments. Defaults are filled in, since a later release may change them."""
         arguments = {
             name: {"recipe": value.recipe()} if isinstance(value, Bonus) else value
-            for name, value in call.arguments.items()
+            for name, value in self._arguments().items()
         }
         return {"class": type(self), "arguments": arguments}
 
@@ -161,12 +185,21 @@ class Bonus(ABC):
 
     def snapshot(self) -> dict[str, Any]:
         """Return everything that :meth:`from_recipe` and :meth:`restore` need."""
-        state = self.state_dict() if self.is_set_up or type(self).build is Bonus.build else None
-        return {"recipe": self.recipe(), "spaces": vars(self).get("_spaces"), "seed": self.seed, "state": state}
+        cls = type(self)
+        if cls.load_state_dict is Bonus.load_state_dict:
+            raise NotImplementedError(f"{cls.__name__} needs state_dict and load_state_dict to be saved.")
+        snapshot = {"recipe": self.recipe(), "spaces": vars(self).get("_spaces"), "seed": self.seed, "state": None}
+        if self.is_set_up or (cls.build is Bonus.build and cls.setup is Bonus.setup):
+            return snapshot | {"state": self.state_dict()}
+        # It has no state yet, but the bonuses that it was made from may have.
+        parts = {name: part.snapshot() for name, part in self._arguments().items() if isinstance(part, Bonus)}
+        return snapshot | {"parts": parts}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         """Bring a fresh bonus to where it was at :meth:`snapshot`."""
         self.seed = snapshot["seed"]
+        for name, part in snapshot.get("parts", {}).items():
+            self._arguments()[name].restore(part)
         if snapshot["spaces"] is not None:
             self.prepare(*snapshot["spaces"])
         if snapshot["state"] is not None:

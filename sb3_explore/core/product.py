@@ -36,7 +36,9 @@ class Product(Bonus):
 
     def make_memory(self, n_envs: int) -> EpisodeMemory | None:
         first, second = self.first.make_memory(n_envs), self.second.make_memory(n_envs)
-        return _BothMemories(first, second) if first and second else first or second
+        if first is None or second is None:
+            return second if first is None else first
+        return _BothMemories(first, second)
 
     def metrics(self) -> dict[str, float]:
         metrics = self.first.metrics()

@@ -67,10 +67,12 @@ def _axes(space: spaces.Space) -> tuple[np.ndarray, ...]:
 
 
 def _spread(name: str, value: Any, size: int) -> np.ndarray:
-    array = np.ravel(np.asarray(value, dtype=np.float64))
+    array = np.ravel(value)
+    if array.dtype.kind not in "iuf":
+        raise UsageError(f"{name} must hold numbers, not {value!r}.")
     if len(array) not in (1, size):
         raise UsageError(f"{name} has {len(array)} entries, but there are {size} continuous dimensions.")
-    return np.broadcast_to(array, size)
+    return np.broadcast_to(array.astype(np.float64), size)
 
 
 def _as_box(bounds: Any, size: int) -> spaces.Box:

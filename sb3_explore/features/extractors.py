@@ -30,7 +30,7 @@ class ScaledExtractor(BaseFeaturesExtractor):
 
 
 class GridExtractor(BaseFeaturesExtractor):
-    """MiniGrid's view, with each tile's object, colour and state one-hot. Pass ``normalize_images=False`` with it."""
+    """MiniGrid's view, with each tile's object, colour and state one-hot."""
 
     channels: th.Tensor
     codes: th.Tensor
@@ -46,4 +46,7 @@ class GridExtractor(BaseFeaturesExtractor):
         self.register_buffer("codes", th.cat([th.arange(size) for size in sizes])[:, None].float(), persistent=False)
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        return observations.flatten(2).index_select(1, self.channels).eq_(self.codes).flatten(1)
+        # SB3 takes the view for a picture and divides it by 255, unless the policy has normalize_images=False.
+        tiles = observations.flatten(2)
+        tiles = th.where(tiles < 1, (tiles * 255).round_(), tiles)
+        return tiles.index_select(1, self.channels).eq_(self.codes).flatten(1)

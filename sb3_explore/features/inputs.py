@@ -67,7 +67,7 @@ class Inputs:
 
 
 class ExtractorInputs(Inputs):
-    """Inputs for one of SB3's feature extractors, prepared as a policy would prepare them."""
+    """Inputs for one of SB3's feature extractors, prepared as a policy would, but with a grid's codes left whole."""
 
     def __init__(self, selection: Selection, extractor: Callable[[spaces.Space], BaseFeaturesExtractor]) -> None:
         self.selection, self._extractor = selection, extractor
@@ -85,7 +85,8 @@ class ExtractorInputs(Inputs):
             if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
                 array = array - space.start
             tensor = th.tensor(array, device=device)
-            tensors[key] = preprocess_obs(tensor.permute(0, 3, 1, 2) if transposed else tensor, space)
+            tensor = tensor.permute(0, 3, 1, 2) if transposed else tensor
+            tensors[key] = preprocess_obs(tensor, space, normalize_images=not is_code_grid(space))
         return tensors if self.selection.is_dict else tensors["observation"]
 
     def make_extractor(self) -> BaseFeaturesExtractor:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 
 def run_layers(layers: Iterable[nn.Module], values: th.Tensor) -> th.Tensor:
-    """Apply layers in turn, calling the plain ones as functions. On small batches, calling modules takes twice as long."""
+    """Apply layers in turn, the plain ones as functions. On small batches, calling modules takes twice as long."""
     is_spare = False  # a linear layer's output may be overwritten: nothing else holds it, and its gradient ignores it
     for layer in layers:
         kind = None if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks else type(layer)

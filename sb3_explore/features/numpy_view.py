@@ -21,23 +21,32 @@ class NumpyView:
 
     def __init__(self, *modules: nn.Module) -> None:
         self._modules = modules
-        self._weight = next((parameter for module in modules for parameter in module.parameters()), th.zeros(1))
-        self._address: int | None = None
+        parts = [part for module in modules for part in module.modules()]
+        self._tables: list[Any] = [table for part in parts for table in (part._parameters, part._buffers) if table]
+        self._addresses: list[int] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[nn.Module, ...]]:
         return NumpyView, self._modules  # a copy of a view would no longer follow the weights
 
     def fits(self, rows: int) -> bool:
         """Tell whether the modules are plain ones on the CPU, and the job is small."""
-        if self._address != self._weight.data_ptr():
-            self._address = self._weight.data_ptr()
-            chain = [m for module in self._modules for m in (module if isinstance(module, nn.Sequential) else [module])]
-            is_hooked = any(m._forward_hooks or m._forward_pre_hooks for m in (*self._modules, *chain))
-            is_plain = self._weight.is_cpu and self._weight.dtype == th.float32 and not is_hooked
-            self._layers: list[Any] = [_layer(module) for module in chain] if is_plain else [None]
-            largest = max((parameter.numel() for module in chain for parameter in module.parameters()), default=1)
-            self._most_rows = _MOST_MULTIPLICATIONS // largest if all(self._layers) else 0
+        if th.jit.is_tracing():  # as for TorchScript or ONNX, which would record NumPy's result as a constant
+            return False
+        # A tensor that was moved or assigned anew has left its view behind.
+        addresses = [tensor.data_ptr() for table in self._tables for tensor in table.values() if tensor is not None]
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self._make_views()
         return 0 < rows <= self._most_rows
+
+    def _make_views(self) -> None:
+        chain = [m for module in self._modules for m in (module if isinstance(module, nn.Sequential) else [module])]
+        weights = [parameter for module in chain for parameter in module.parameters()]
+        is_hooked = any(m._forward_hooks or m._forward_pre_hooks for m in (*self._modules, *chain))
+        is_plain = all(weight.is_cpu and weight.dtype == th.float32 for weight in weights) and not is_hooked
+        self._layers: list[Any] = [_layer(module) for module in chain] if is_plain else [None]
+        largest = max((weight.numel() for weight in weights), default=1)
+        self._most_rows = _MOST_MULTIPLICATIONS // largest if all(self._layers) else 0
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         values = rows.reshape(len(rows), -1).astype(np.float32, copy=False)
@@ -49,7 +58,8 @@ class NumpyView:
 def _layer(module: Any) -> _Layer | None:
     kind = type(module)
     if kind not in (nn.Linear, nn.LayerNorm, ScaledExtractor):
-        return {FlattenExtractor: np.asarray, nn.ReLU: _relu, nn.Tanh: np.tanh}.get(kind)
+        weightless: dict[type, _Layer] = {FlattenExtractor: np.asarray, nn.ReLU: _relu, nn.Tanh: np.tanh}
+        return weightless.get(kind)
     arrays = [tensor.numpy() for tensor in module.state_dict().values()]
     if len(arrays) != 2:
         return None

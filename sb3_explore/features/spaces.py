@@ -103,7 +103,7 @@ def _conform(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _indices_by_key(space: spaces.Dict, select: Any) -> dict[str, Any]:
-    keys = list(space) if select is None else [select] if isinstance(select, str | int) else list(select)
+    keys: list[Any] = list(space) if select is None else [select] if isinstance(select, str | int) else list(select)
     if not keys:
         raise UsageError("select is empty. Name at least one key.")
     for key in keys:
