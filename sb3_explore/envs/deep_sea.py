@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from sb3_explore.envs.drawing import draw_grid
 from sb3_explore.errors import UsageError, check_integer, choose
 
 MAX_SIZE = 1_000
@@ -26,9 +27,17 @@ class DeepSea(gym.Env[Any, int]):
     :param randomize_actions: False makes action 1 "right" everywhere, for debugging
     """
 
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012 (Gymnasium declares it per instance)
+
     def __init__(
-        self, size: int = 10, mapping_seed: int = 0, observation: str = "grid", randomize_actions: bool = True
+        self,
+        size: int = 10,
+        mapping_seed: int = 0,
+        observation: str = "grid",
+        randomize_actions: bool = True,
+        render_mode: str | None = None,
     ) -> None:
+        self.render_mode = render_mode
         self.size = self.horizon = size = check_integer("size", size, 1, MAX_SIZE)
         self._end = size * size
         self._as_index = choose("observation", observation, ["grid", "index"]) == "index"
@@ -64,6 +73,9 @@ class DeepSea(gym.Env[Any, int]):
         self._state, reward, terminated = self._move(self._state, int(action))
         return self._observe(), reward, terminated, False, {"is_success": reward > 0} if terminated else {}
 
+    def render(self) -> Any:
+        return draw_grid(self._grid()) if self.render_mode else None
+
     def _move(self, state: int, action: int) -> tuple[int, float, bool]:
         if state == self._end:
             return state, 0.0, True
@@ -76,8 +88,9 @@ class DeepSea(gym.Env[Any, int]):
         return (self._end, reward, True) if row == last else ((row + 1) * self.size + column, reward, False)
 
     def _observe(self) -> Any:
-        if self._as_index:
-            return self._state
+        return self._state if self._as_index else self._grid()
+
+    def _grid(self) -> np.ndarray:
         grid = np.zeros((self.size, self.size), np.float32)
         if self._state != self._end:
             grid.flat[self._state] = 1

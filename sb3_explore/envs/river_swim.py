@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from sb3_explore.envs.drawing import draw_grid
 from sb3_explore.errors import UsageError, check_integer
 
 LEFT, RIGHT = 0, 1
@@ -19,7 +20,10 @@ class RiverSwim(gym.Env[int, int]):
     ``P`` and ``initial_state_distrib`` are the model, as in Gymnasium's toy-text tasks.
     """
 
-    def __init__(self, n_states: int = 6) -> None:
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012 (Gymnasium declares it per instance)
+
+    def __init__(self, n_states: int = 6, render_mode: str | None = None) -> None:
+        self.render_mode = render_mode
         last = check_integer("n_states", n_states, 2, MAX_STATES) - 1
         self.observation_space: gym.Space = gym.spaces.Discrete(n_states)
         self.action_space: gym.Space = gym.spaces.Discrete(2)
@@ -50,3 +54,6 @@ class RiverSwim(gym.Env[int, int]):
                 break
         _, self._state, reward, _ = outcome
         return self._state, reward, False, False, {}
+
+    def render(self) -> Any:
+        return draw_grid(np.eye(1, len(self.P), self._state)) if self.render_mode else None

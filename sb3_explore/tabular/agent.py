@@ -3,6 +3,7 @@
 import math
 import os
 import time
+import warnings
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -80,7 +81,11 @@ class EpisodicAgent(ABC):
         self.n_actions, self._first_action = int(self.action_space.n), int(self.action_space.start)
         self.horizon = checks.check_horizon(default_horizon(self.env) if horizon is None else horizon)
         if (limit := truncation_step(self.env)) and limit < self.horizon:
-            raise UsageError(f"horizon is {self.horizon}, but the environment cuts episodes off after {limit} steps.")
+            warnings.warn(
+                f"horizon is {self.horizon}, but the environment cuts episodes off after {limit} steps. "
+                "Plans and regret still count the whole horizon.",
+                stacklevel=2,
+            )
         self.mdp = self._true_model(mdp)
         if reward_range is None:
             reward_range = self.mdp.reward_range if self.mdp else (0, 1)
@@ -240,7 +245,7 @@ class EpisodicAgent(ABC):
             raise UsageError(f"{path} holds a {header['agent']}, not a {cls.__name__}.")
         if missing := [name for name in header["functions"] if name not in kwargs]:
             raise UsageError(f"Functions are not saved: pass {' and '.join(f'{name}=' for name in missing)} to load.")
-        for name in ("horizon", "per_step"):
+        for name in ("horizon", "per_step", "dimension"):
             if name in kwargs and kwargs[name] != header["settings"].get(name):
                 raise UsageError(f"{name} shapes what was learned, so load cannot change it.")
         env = _NoEnv(*map(spaces.rebuild, header["spaces"])) if env is None else as_env(env)

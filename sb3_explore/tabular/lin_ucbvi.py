@@ -32,6 +32,7 @@ class LinUCBVI(EpisodicAgent):
     :param bonus_scale: c in β = c·d·H. The default makes β = √H.
     :param rewards: known mean rewards: [S, A], [H, S, A] or a function from an observation to [A]
     :param regularization: λ
+    :param dimension: d. By default a feature function is asked, with a sample of the observation space.
     :param kwargs: those of :class:`EpisodicAgent`
     """
 
@@ -44,6 +45,7 @@ class LinUCBVI(EpisodicAgent):
         bonus_scale: float | None = None,
         rewards: PerObservation | None = None,
         regularization: float = 1.0,
+        dimension: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(env, horizon, **kwargs)
@@ -51,8 +53,10 @@ class LinUCBVI(EpisodicAgent):
         self.rewards: Any = (
             rewards if rewards is None or callable(rewards) else checks.as_finite_array("rewards", rewards)
         )
-        self._states: Any = self._list_states() or self._seen_states()
+        self._states: Any = self._list_states() or self._seen_states(dimension)
         self.dimension: int = self._states.dimension
+        if dimension not in (None, self.dimension):
+            raise UsageError(f"dimension is {dimension}, but there are {self.dimension} features.")
         checks.check_size("horizon × features × features", self.horizon, self.dimension, self.dimension)
         default_scale = math.sqrt(self.horizon) / (self.dimension * self.horizon)
         self.bonus_scale = check_number("bonus_scale", default_scale if bonus_scale is None else bonus_scale, 0)
@@ -151,9 +155,12 @@ class LinUCBVI(EpisodicAgent):
             )
         return ListedStates(index, table, self._known_rewards(rewards, index.n_states), self.horizon)
 
-    def _seen_states(self) -> SeenStates:
-        space = copy.deepcopy(self.observation_space)  # sampling from the original would move its generator
-        return SeenStates(self._read_state, self._read_state(space.sample()), self.horizon)
+    def _seen_states(self, dimension: int | None) -> SeenStates:
+        if dimension is None:
+            space = copy.deepcopy(self.observation_space)  # sampling from the original would move its generator
+            dimension = self._read_state(space.sample()).features.shape[1]
+        shape = (self.n_actions, check_integer("dimension", dimension))
+        return SeenStates(self._read_state, shape, self.rewards is not None, self.horizon)
 
     def _read_state(self, observation: Any) -> States:
         features = checks.as_finite_array("features", self.features(observation))
@@ -168,7 +175,8 @@ class LinUCBVI(EpisodicAgent):
         return States(features, rewards)
 
     def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("features", "rewards", "bonus_scale", "regularization")}
+        names = ("features", "rewards", "bonus_scale", "regularization", "dimension")
+        return {name: getattr(self, name) for name in names}
 
     def _sums(self) -> dict[str, np.ndarray]:
         return {f"{name}_sums": getattr(self, f"_{name}_sums") for name in ("outer", "feature", "reward", "ending")}
@@ -177,8 +185,8 @@ class LinUCBVI(EpisodicAgent):
         return {**self._sums(), **self._states.state_dict()}
 
     def _load_state_dict(self, arrays: dict[str, np.ndarray]) -> None:
-        if (saved := arrays["feature_sums"].shape[1]) != self.dimension:
-            raise UsageError(f"The agent was saved with {saved} features, not {self.dimension}.")
+        if isinstance(self._states, ListedStates) != ("arrival_sums" in arrays):
+            raise UsageError("Load this agent as it was made: with the same kind of features, and env= or mdp=.")
         for name, sums in self._sums().items():
             sums[:] = arrays[name]
         self._states.load_state_dict(arrays)

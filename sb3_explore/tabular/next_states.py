@@ -51,20 +51,20 @@ class ListedStates:
 class SeenStates:
     """Any space. A state gets its row when it is first met, and states with the same features share one."""
 
-    def __init__(self, read: Callable[[Any], States], example: States, horizon: int) -> None:
-        self._read = read
-        self._shape = example.features.shape
-        self._has_rewards = example.rewards is not None
-        self.dimension = self._shape[1]
+    def __init__(self, read: Callable[[Any], States], shape: tuple[int, int], has_rewards: bool, horizon: int) -> None:
+        self._read, self._shape, self._has_rewards = read, shape, has_rewards
+        n_actions, self.dimension = shape
         # A row is φ (A·d), the known rewards (A, if any) and the sum (d). Tables double in length as they fill.
-        self._tables = [np.zeros((1, len(_flatten(example)) + self.dimension)) for _ in range(horizon)]
+        width = n_actions * (self.dimension + has_rewards) + self.dimension
+        checks.check_size("horizon × actions × features", horizon, *shape)
+        self._tables = [np.zeros((1, width)) for _ in range(horizon)]
         self._slots: list[dict[bytes, int]] = [{} for _ in range(horizon)]
 
     def encode(self, observation: Any) -> States:
         """Return the observation's features and known rewards, which stand for it from here on."""
         state = self._read(observation)
         if state.features.shape != self._shape:
-            raise UsageError(f"features returned shape {state.features.shape}, after {self._shape} before.")
+            raise UsageError(f"features must return shape [A, d] = {self._shape}, not {state.features.shape}.")
         return state
 
     def describe(self, step: int, state: States) -> States:

@@ -28,7 +28,7 @@ def backward_induction(
     q_values = np.empty((horizon, n_states * n_actions))
     q_values[:] = rewards.reshape(-1, n_states * n_actions)
     weights = None if deviation_weights is None else deviation_weights.reshape(len(deviation_weights), -1)
-    values = np.zeros((horizon + 1, n_states + 1))
+    values = np.zeros((horizon + 1, n_states + 1))  # the last column is the value after termination
     values[:, -1] = reward_after_end * np.arange(horizon, -1, -1)
     first_rows = np.arange(0, n_states * n_actions, n_actions)
     for step in reversed(range(horizon)):

@@ -1,18 +1,20 @@
 """UCBVI: value iteration on the empirical model plus a bonus (Azar, Osband and Munos, 2017)."""
 
 import math
+import warnings
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from sb3_explore.errors import UsageError, check_number, choose
-from sb3_explore.tabular.agent import TablePlan
+from sb3_explore.tabular.agent import Episode, TablePlan
 from sb3_explore.tabular.planning import greedy_policy
 from sb3_explore.tabular.tabular_agent import ModelBasedAgent
 
 # The forms from the proofs keep their constants. Bernstein's scale is measured: see docs/regret.md.
 DEFAULT_SCALES = {"bernstein": 0.05, "hoeffding": 1.0, "l1": 1.0, "bandit": 1.0}
+STEPS_WATCHED_FOR_NOISE = 2_000
 
 
 class UCBVI(ModelBasedAgent):
@@ -41,6 +43,8 @@ class UCBVI(ModelBasedAgent):
         super().__init__(env, horizon, **kwargs)
         if self.confidence == "bandit" and self.horizon != 1:
             raise UsageError(f'confidence="bandit" needs horizon=1, not {self.horizon}.')
+        self._trusts_rewards = self.confidence == "bernstein" and bonus_scale is None and self.rewards is None
+        self._first_rewards: dict[tuple, float] = {}
 
     @property
     def optimistic_values(self) -> np.ndarray:
@@ -84,6 +88,25 @@ class UCBVI(ModelBasedAgent):
 
     def _solve_up_to_horizon(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._solve(self.counts.kernels(), rewards, ceilings=np.full(self.horizon, float(self.horizon)))
+
+    def _update(self, episode: Episode) -> None:
+        if self._trusts_rewards and self.num_timesteps < STEPS_WATCHED_FOR_NOISE and self._shows_noise(episode):
+            self._trusts_rewards = False
+            warnings.warn(
+                "The same transition has paid two different rewards. The default bonus is too small for noisy rewards, "
+                'and can settle on a poor policy: set bonus_scale=1, or confidence="bandit" if the horizon is 1.',
+                stacklevel=4,
+            )
+        super()._update(episode)
+
+    def _shows_noise(self, episode: Episode) -> bool:
+        states, actions, rewards = episode
+        for step, reward in enumerate(rewards):
+            transition = (step * self.per_step, states[step], actions[step], states[step + 1])
+            comparable = states[step + 1] is not None or self.horizon == 1  # a goal and a pit both just terminate
+            if comparable and self._first_rewards.setdefault(transition, reward) != reward:
+                return True
+        return False
 
     def _settings(self) -> dict[str, Any]:
         return {

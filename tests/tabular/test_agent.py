@@ -1,0 +1,186 @@
+"""What all the agents share: SB3's habits, spaces, and saving."""
+
+import csv
+import json
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.logger import configure
+from stable_baselines3.common.monitor import Monitor
+
+from sb3_explore.errors import UsageError
+from sb3_explore.tabular import UCBVI, EpsilonGreedy, FiniteMDP, LinUCBVI, PolicyUCB, PosteriorSampling, random_mdp
+from tests.tabular.tasks import RIVER, Signpost
+
+SAVED = Path(__file__).parent / "saved"
+SMALL = random_mdp(2, 2, 3, seed=0)
+LAKE = partial(gym.make, "FrozenLake-v1", desc=["SF", "HG"], max_episode_steps=6)
+SIGNPOST = {"features": Signpost.features, "rewards": Signpost.rewards}
+
+
+@pytest.mark.parametrize(
+    ("agent_class", "make_env", "settings", "functions"),
+    [
+        (UCBVI, LAKE, {"bonus_scale": 0.3}, {}),
+        (UCBVI, SMALL.make_env, {"per_step": True, "rewards": SMALL.rewards}, {}),
+        (EpsilonGreedy, LAKE, {"epsilon": 0.5}, {}),
+        (PosteriorSampling, LAKE, {"prior_count": 0.001}, {}),
+        (PolicyUCB, SMALL.make_env, {}, {}),
+        (LinUCBVI, LAKE, {"features": np.eye(16).reshape(4, 4, 16), "reward_range": (-1, 1)}, {}),
+        (LinUCBVI, Signpost, {"horizon": 3}, SIGNPOST),
+    ],
+)
+def test_stopping_to_predict_save_and_load_changes_nothing(agent_class, make_env, settings, functions, tmp_path):
+    straight = agent_class(make_env(), **settings, **functions, seed=1).learn(60)
+    paused = agent_class(make_env(), **settings, **functions, seed=1).learn(20)
+    observation, _ = make_env().reset(seed=0)
+    action, _ = paused.predict(observation)
+    paused.save(tmp_path / "agent")
+
+    assert agent_class.load(tmp_path / "agent.zip", **functions).predict(observation)[0] == action
+    for agent in (paused, agent_class.load(tmp_path / "agent", make_env(), **functions)):
+        agent.learn(40)
+        assert agent.episode_returns == straight.episode_returns
+        assert agent.num_timesteps == straight.num_timesteps
+        np.testing.assert_array_equal(agent.regret, straight.regret)
+    assert (
+        agent_class(make_env(), **settings, **functions, seed=2).learn(60).episode_returns != straight.episode_returns
+    )
+
+
+@pytest.mark.parametrize(("agent_class", "name"), [(UCBVI, "ucbvi-v1"), (LinUCBVI, "lin-ucbvi-v1")])
+def test_agents_saved_in_format_1_still_open(agent_class, name):
+    expected = json.loads((SAVED / "expected.json").read_text())[name]
+    agent = agent_class.load(SAVED / name, RIVER)
+    assert agent.optimistic_values[0].tolist() == pytest.approx(expected["values"])
+    assert agent.regret.sum() == pytest.approx(expected["regret"])
+    assert len(agent.learn(5).regret) == 105
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    agent = UCBVI(RIVER, seed=0).learn(3)
+    agent.save(tmp_path / "agent")
+
+    def fill_the_disk(file, **_):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(np, "savez_compressed", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        agent.learn(3).save(tmp_path / "agent")
+    assert UCBVI.load(tmp_path / "agent").num_episodes == 3
+    assert [path.name for path in tmp_path.iterdir()] == ["agent.zip"]
+
+
+def test_load_names_what_is_wrong(tmp_path):
+    saved = SAVED / "ucbvi-v1.zip"
+    (tmp_path / "cut.zip").write_bytes(saved.read_bytes()[:200])
+    np.savez(tmp_path / "pickled.npz", header=np.array([{"format_version": 1}], dtype=object))
+    np.savez(tmp_path / "future.npz", header=json.dumps({"format_version": 2}))
+    LinUCBVI(Signpost(), horizon=3, **SIGNPOST).save(tmp_path / "linear")
+    for load, message in [
+        (lambda: UCBVI.load(tmp_path / "cut.zip"), "damaged"),
+        (lambda: UCBVI.load(tmp_path / "pickled.npz"), "allow_pickle"),
+        (lambda: UCBVI.load(tmp_path / "future.npz"), "format version 2"),
+        (lambda: EpsilonGreedy.load(saved), "holds a UCBVI"),
+        (lambda: UCBVI.load(saved, "FrozenLake-v1"), r"saved for the spaces Discrete\(6\)"),
+        (lambda: UCBVI.load(saved, horizon=5), "cannot change"),
+        (lambda: UCBVI.load(saved).learn(1), "no environment"),
+        (lambda: LinUCBVI.load(tmp_path / "linear"), "pass features= and rewards="),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            load()
+
+
+def test_evaluate_policy_carries_the_step_index():
+    alternating = FiniteMDP(np.ones((1, 2, 1)), [[[1, 0]], [[0, 1]], [[1, 0]]], 3)
+    agent = UCBVI(Monitor(alternating.make_env()), seed=0).learn(30)
+    assert evaluate_policy(agent, make_vec_env(alternating.make_env, n_envs=3), n_eval_episodes=9) == (3, 0)
+
+    actions, (steps,) = agent.predict([0, 0, 0], state=(np.array([1, 1, 4]),), episode_start=[False, True, False])
+    assert (actions.tolist(), steps.tolist()) == ([1, 0, 1], [2, 1, 2])
+    assert agent.predict(0)[0].shape == ()
+    with pytest.raises(UsageError, match="-1 is not in Discrete"):
+        agent.predict(-1)
+
+
+class Copying(gym.Env):
+    """Shows a random observation, and pays for action 5 or 6 as its last component is even or odd."""
+
+    action_space = gym.spaces.Discrete(2, start=5)
+
+    def __init__(self, observation_space):
+        self.observation_space = observation_space
+        observation_space.seed(0)
+
+    def reset(self, *, seed=None, options=None):
+        self.shown = self.observation_space.sample()
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, float(action == 5 + np.ravel(self.shown)[-1] % 2), True, False, {}
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        gym.spaces.Discrete(3, start=-1),
+        gym.spaces.MultiDiscrete([2, 3], start=[1, -2]),
+        gym.spaces.MultiBinary(2),
+        gym.spaces.Tuple([gym.spaces.Discrete(2), gym.spaces.Discrete(3, start=4)]),
+    ],
+    ids=str,
+)
+def test_every_discrete_space_is_learned_saved_and_batched(space, tmp_path):
+    def parity(observation):
+        return np.roll(np.eye(2), np.ravel(observation)[-1] % 2, axis=0)
+
+    UCBVI(Copying(space), 1, seed=0).learn(100).save(tmp_path / "agent")
+    for agent in (UCBVI.load(tmp_path / "agent"), LinUCBVI(Copying(space), parity, 1, seed=0).learn(100)):
+        assert evaluate_policy(agent, make_vec_env(lambda: Copying(space), n_envs=3), n_eval_episodes=30) == (1, 0)
+
+
+def test_wrappers_that_may_change_the_task_are_not_trusted():
+    class Doubling(gym.Wrapper):
+        def step(self, action):
+            self.env.step(action)
+            return self.env.step(action)
+
+    assert UCBVI(gym.wrappers.ClipReward(gym.make(RIVER), 0, 0.5)).learn(1).regret is None
+    with pytest.warns(UserWarning, match="beneath the Doubling wrapper"):
+        UCBVI(Doubling(gym.make(RIVER)))
+
+
+def test_the_logger_gets_returns_and_regret(tmp_path):
+    agent = UCBVI(RIVER, seed=0)
+    agent.set_logger(configure(str(tmp_path), ["csv"]))
+    agent.learn(20, log_interval=10).logger.close()
+    _, last = csv.DictReader((tmp_path / "progress.csv").read_text().splitlines())
+    assert float(last["regret/cumulative"]) == pytest.approx(agent.regret.sum())
+    assert float(last["rollout/ep_rew_mean"]) == pytest.approx(np.mean(agent.episode_returns))
+    assert (last["time/episodes"], last["time/total_timesteps"]) == ("20", "400")
+
+
+@pytest.mark.filterwarnings("ignore:rich is experimental")
+def test_verbose_and_the_progress_bar_print(capsys):
+    UCBVI(RIVER).learn(10, log_interval=5)
+    assert capsys.readouterr().out == ""
+    UCBVI(RIVER, verbose=1).learn(10, log_interval=5, progress_bar=True)
+    printed = capsys.readouterr().out
+    assert "ep_rew_mean" in printed
+    assert "10/10" in printed
+
+
+def test_learning_loads_no_heavy_library():
+    script = (
+        f"import sys; from sb3_explore.tabular import UCBVI; UCBVI({RIVER!r}).learn(1);"
+        "print({'torch', 'stable_baselines3', 'matplotlib', 'optuna'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
