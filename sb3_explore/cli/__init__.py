@@ -22,8 +22,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {without_passwords(message)}\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run one subcommand and return the exit status."""
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="sb3-explore", description="Exploration bonuses for Stable-Baselines3.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
@@ -32,7 +31,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return the exit status."""
+    args = make_parser().parse_args(argv)
     sys.path.append(str(Path.cwd()))  # for the user's own environments, wrappers and bonuses
     try:
         args.run(args)

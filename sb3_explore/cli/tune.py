@@ -8,6 +8,7 @@ from statistics import fmean
 from sb3_explore.cli.options import add_settings_arguments, settings_layers
 from sb3_explore.errors import UsageError, unknown, without_passwords
 
+_TABLES = ["tune", "search"]
 _OF_THE_OBJECTIVE = ("seeds", "default_search")
 _OF_THE_STUDY = ("trials", "workers", "study_name", "finalists", "finalist_seeds", "grace_period")
 
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     from sb3_explore.experiments.tables import merge
 
     layers = settings_layers(args, "seed")
-    tables = merge(*({key: layer.pop(key) for key in ("tune", "search") if key in layer} for layer in layers))
+    tables = merge(*({key: layer.pop(key) for key in _TABLES if key in layer} for layer in layers))
     for key, table in tables.items():
         if not isinstance(table, dict):
             raise UsageError(f"{key} must be a table, not {table!r}.")

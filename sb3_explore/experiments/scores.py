@@ -25,7 +25,7 @@ def mountain_car_score(best_running_average: float | None, episodes: int, budget
 
 @dataclass
 class Scoreboard:
-    """The finished episodes of a run. It is solved once the mean return, or else the mean length, reaches its target."""
+    """The finished episodes of a run. It is solved once the mean return, or mean length, reaches its target."""
 
     target_return: float | None = None
     target_length: float | None = None

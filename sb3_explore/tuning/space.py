@@ -1,4 +1,4 @@
-"""Search spaces. A setting maps to a list of choices, or to a table with ``low``, ``high`` and maybe ``log`` or ``step``."""
+"""Search spaces: for each setting, a list of choices or a table of ``low``, ``high``, ``log`` and ``step``."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -63,7 +63,7 @@ class SearchSpace:
 
     def params(self, settings: Mapping[str, Any]) -> Table:
         """Return Optuna's parameters for those of the settings that lie in the space."""
-        params = {}
+        params: Table = {}
         for name, entry in self.table.items():
             value = settings.get(name)
             if isinstance(entry, list):

@@ -45,7 +45,7 @@ def compare(paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]
 
 
 def find_runs(paths: Sequence[str | os.PathLike[str]]) -> list[RunFolder]:
-    found = {}
+    found: dict[Path, RunFolder] = {}
     for path in paths:
         folders = sorted(file.parent for file in Path(path).rglob("episodes.csv"))
         if not folders:

@@ -28,6 +28,7 @@ class VisitMap:
         size, shape = flat_size(space), space.shape or ()
         self._dimensions: list[int] | None = None
         self._projection: np.ndarray | None = None
+        axes: list[Any]
         if dimensions is None and len(shape) == 2:
             self.labels = ["column", "row"]
             axes = [(-0.5, count, count) for count in reversed(shape)]
@@ -73,7 +74,7 @@ class VisitMap:
         self._examples = known[len(known) - 1 - from_last]
 
     def _cover(self, axis: int, low: float, high: float) -> None:
-        """Double an axis that has no bounds until it holds [low, high]. Neighbouring cells merge, so counts stay exact."""
+        """Double an unbounded axis until it holds [low, high]. Neighbouring cells merge, so counts stay exact."""
         if np.isnan(self.low[axis]):
             self.width[axis] = 1.1 * (high - low) or 1e-3
             self.low[axis] = (low + high - self.width[axis]) / 2

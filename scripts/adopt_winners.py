@@ -1,0 +1,46 @@
+"""Make the MountainCar studies' winners the presets: python scripts/adopt_winners.py
+
+The sparse task takes the same winners. Its one reward is weighed as γ/(1 − γ) of the dense task's steps, which makes
+the two tasks' action values differ by a constant, so all that changes is what an untrained network believes.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from sb3_explore.experiments.tables import read_table
+
+ROOT = Path(__file__).parents[1]
+BUDGETS = {"DQN": 3000, "PPO": 6000}
+OF_THE_RUN = ("preset", "algorithm", "exploration", "env", "seed", "episodes", "target_return", "stop_when_solved")
+OF_THE_RUN += ("live", "frame_stack", "normalize", "wrappers", "env_kwargs")
+
+
+def winners() -> dict[str, Any]:
+    tables: dict[str, Any] = {}
+    for algorithm, episodes in BUDGETS.items():
+        tables[algorithm] = {"exploration": "rnd", "episodes": episodes}
+        for name in (f"{algorithm}-{exploration}" for exploration in ("none", "tabular", "rnd")):
+            best = read_table(ROOT / "studies" / "mountain_car" / name / "best.toml")
+            tables[name] = {
+                key: value for key, value in best.items() if key not in OF_THE_RUN and value not in ({}, "auto")
+            }
+    return tables
+
+
+def write(name: str, table: dict[str, Any]) -> None:
+    header = "# Written by scripts/adopt_winners.py from the studies in studies/mountain_car.\n"
+    (ROOT / "sb3_explore" / "experiments" / "presets" / name).write_text(header + tomli_w.dumps(table))
+
+
+if __name__ == "__main__":
+    write("mountain_car.toml", {"envs": ["MountainCar-v0"], "all": {"target_return": -110}} | winners())
+    sparse = winners()
+    for table in sparse.values():
+        if "reward_coef" in table:
+            table["reward_coef"] *= table["gamma"] / (1 - table["gamma"])
+    write(
+        "sparse_mountain_car.toml",
+        {"envs": ["sb3_explore/SparseMountainCar-v0"], "all": {"target_length": 110}} | sparse,
+    )

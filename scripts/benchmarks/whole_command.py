@@ -1,0 +1,47 @@
+"""Where the CPU time of a whole ``sb3-explore train`` goes."""
+
+import io
+import multiprocessing
+import tempfile
+import time
+from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from typing import Any
+
+COMMANDS = ("train --help", "train", "train --algorithm PPO --stop-when-solved")
+
+
+def measure(command: str) -> str:
+    from sb3_explore.cli import main
+
+    spent: Counter[str] = Counter()
+
+    def clock(owner: Any, method: str, heading: str) -> None:
+        function = getattr(owner, method)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            started = time.process_time()
+            result = function(*args, **kwargs)
+            spent[heading] += time.process_time() - started  # type: ignore[assignment]
+            return result
+
+        setattr(owner, method, timed)
+
+    if "--help" not in command:
+        from sb3_explore.experiments import FigureCallback, run
+
+        for method in ("_open", "_show", "save"):
+            clock(FigureCallback, method, "drawing")
+        clock(run, "save_checkpoint", "checkpoints")
+    quiet = io.StringIO()
+    with tempfile.TemporaryDirectory() as out, redirect_stdout(quiet), redirect_stderr(quiet), suppress(SystemExit):
+        main([*command.split(), "--out", out])
+    total = time.process_time()
+    return f"| `{command}` | {total:.1f} | {spent['drawing'] / total:.1%} | {spent['checkpoints'] / total:.1%} |"
+
+
+def report() -> None:
+    print("\n| command | CPU seconds, with imports | drawing | checkpoints |\n|---|--:|--:|--:|")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for row in pool.imap(measure, COMMANDS):
+            print(row, flush=True)

@@ -1,0 +1,192 @@
+import csv
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import optuna
+import pytest
+import tomli
+from optuna.trial import TrialState
+
+from tests.cli.commands import QUICK, ROOT, episodes, start, wait_for
+
+SMALL = ("--env", "CartPole-v1", "--seeds", 1, "--finalists", 2, "--finalist-seeds", 1, "--study-name", "small")
+TUNE = ("tune", *SMALL, "--episodes", 4, "--out", "study")
+LOCAL = "sqlite:///study/study.db"
+
+
+def trials(url=LOCAL, *states):
+    return optuna.load_study(study_name="small", storage=url).get_trials(states=states or None)
+
+
+def finished(url=LOCAL):
+    return trials(url, TrialState.COMPLETE, TrialState.PRUNED)
+
+
+def are_distinct(some_trials):
+    return len({str(trial.params) for trial in some_trials}) == len(some_trials)
+
+
+def a_trial_is_under_way(url=LOCAL):
+    try:
+        return Path("study/study.toml").exists() and any(trial.params for trial in trials(url, TrialState.RUNNING))
+    except KeyError:
+        return False
+
+
+def test_a_study_names_a_winner_and_resumes_without_losing_or_repeating(cli):
+    status, out, _ = cli(*TUNE, "--trials", 3, "--set", "search.policy_kwargs.net_arch=[[4], [4, 4]]", "gamma=0.9")
+    first = finished()
+    best = tomli.loads(Path("study/best.toml").read_text())
+
+    assert status == 0
+    assert len(first) == 3
+    assert "gamma" not in first[0].params
+    assert (best["gamma"], best["policy_kwargs"]["net_arch"] in ([4], [4, 4])) == (0.9, True)
+    assert best["learning_rate"] == first[int(out.split()[1])].params["learning_rate"]
+    assert all(Path("study", name).stat().st_size > 1000 for name in ("history.png", "importance.png"))
+    assert cli("train", "--config", "study/best.toml", "--out", "run")[0] == 0
+    assert len(episodes("run")) == 4
+
+    assert cli("tune", "--config", "study/study.toml", "--trials", 6, "--out", "study")[0] == 0
+    assert len(trials()) == 6
+    assert finished()[:3] == first
+    assert are_distinct(finished())
+    with Path("study/trials.csv").open() as file:
+        assert sum(bool(row["finalist_costs"]) for row in csv.DictReader(file)) == 2
+
+
+def test_the_winner_is_chosen_on_the_fresh_seeds(cli, monkeypatch):
+    # Each rate's luck on the tuning seed is the reverse of its worth on the others.
+    monkeypatch.setattr("sb3_explore.tuning.objective.run_cost", lambda settings, *_: settings.reward_coef)
+    monkeypatch.setattr("sb3_explore.tuning.study.run_cost", lambda settings, *_: -settings.reward_coef)
+    cli(*TUNE, "--trials", 4, "--set", "search.reward_coef={low = 0.1, high = 2.0}")
+    runner_up = sorted(trial.value for trial in finished())[1]
+    assert tomli.loads(Path("study/best.toml").read_text())["reward_coef"] == runner_up
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (["--episodes", 5], "episodes was 4"),
+        (["--target-return", 20], "target_return"),
+        (["--seeds", 2], "seeds was 1"),
+        (["--set", "search.tau={low = 0.5, high = 1.0}"], "search.tau.low"),
+        (["--study-name", "other"], "another study"),
+    ],
+)
+def test_resuming_as_another_study_is_refused(cli, change, named):
+    shutil.copytree(ROOT / "tests/fixtures/study-format-1", "study")
+    before = trials()
+    status, _, err = cli("tune", "--config", "study/study.toml", "--out", "study", "--trials", 3, *change)
+    assert (status, named in err) == (2, True)
+    assert trials() == before
+
+
+def test_a_study_of_format_1_goes_on(cli):
+    shutil.copytree(ROOT / "tests/fixtures/study-format-1", "study")
+    before = finished()
+    assert cli("tune", "--config", "study/study.toml", "--out", "study", "--trials", 3)[0] == 0
+    assert (finished()[:2], len(finished())) == (before, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["--set", "search.learning_rat=[0.1]"], "'learning_rate'"),
+        (["--set", "search.gamma={low = 0.5, high = 1.5}"], "1.5"),
+        (["--set", "search.tau={low = 0.9, high = 0.1}"], "search.tau"),
+        (["--set", "search.tau={low = 0.1, hihg = 0.9}"], "'high'"),
+        (["--set", "search.tau=0.5"], "search.tau"),
+        (["--set", "tune.trails=5"], "'trials'"),
+        (["--trials", 0], "trials"),
+        (["--workers", 0], "workers"),
+        (["--storage", "sqlite://"], "memory"),
+        (["--storage", "postgresql://me:hunter2@x@localhost/db"], "%40"),
+        (["--storage", "me:hunter2 at localhost"], "URL"),
+        (["--storage", "nosuchdb://me:hunter2@localhost/db"], "me:***@"),
+        (["postgresql://me:hunter2@localhost/db"], "me:***@"),
+    ],
+)
+def test_bad_input_exits_2_before_any_trial(cli, arguments, named):
+    status, _, err = cli(*TUNE, *arguments)
+    assert (status, named in err, "hunter2" in err) == (2, True, False)
+    assert not Path("study/study.toml").exists()
+
+
+def test_a_diverged_trial_does_not_end_the_study(cli):
+    search = ("learning_rate=1e30", "search.learning_rate=[1e30, 1e-3]", "loss=mse", "tune.default_search=false")
+    assert cli(*TUNE, "--trials", 6, "--episodes", 12, *QUICK, *search)[0] == 0
+    assert finished()[0].user_attrs["diverged"]
+    assert len(finished()) == 6
+    assert tomli.loads(Path("study/best.toml").read_text())["learning_rate"] == 1e-3
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_workers_trial_is_run_again(cli, how):
+    command = (*TUNE, "--trials", 1, "--episodes", 60, "--set", "tune.grace_period=3", "train_freq=1")
+    process = start(*command)
+    wait_for(lambda: a_trial_is_under_way() and "bonus_kwargs.learning_rate" in trials()[0].params, process)
+    process.send_signal(how)
+    process.communicate()
+    (lost, *_) = trials()
+    assert not finished()
+
+    assert cli(*command)[0] == 0
+    assert [trial.params for trial in finished()] == [lost.params]
+
+
+@pytest.fixture
+def postgres():
+    """The URL of a PostgreSQL server that lives as long as the test."""
+    folders = [*Path("/usr/lib/postgresql").glob("*/bin"), *os.get_exec_path()]
+    initdb = shutil.which("initdb", path=os.pathsep.join(map(str, folders)))
+    if initdb is None and not os.environ.get("CI"):
+        pytest.skip("PostgreSQL's server is not installed")
+    user = "postgres" if os.geteuid() == 0 else None  # the server refuses to run as root
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as name:
+        home, control = Path(name), Path(initdb).with_name("pg_ctl")
+        (home / "password").write_text("hunter2")
+        if user:
+            shutil.chown(home, user)
+
+        def run(*command):
+            subprocess.run(command, user=user, cwd=home, check=True, stdout=subprocess.DEVNULL)
+
+        run(
+            initdb, "data", "--username=me", "--pwfile=password", "--auth=scram-sha-256", "--no-sync", "--encoding=UTF8"
+        )
+        run(control, "start", "-D", "data", "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k {home} -F")
+        try:
+            yield f"postgresql://me:hunter2@127.0.0.1:{port}/postgres"
+        finally:
+            run(control, "stop", "-D", "data", "-m", "immediate")
+
+
+def test_machines_share_a_study_through_postgresql_and_never_show_its_password(cli, postgres):
+    command = ("tune", *SMALL, "--episodes", 20, "--trials", 8, "--storage", postgres)
+    machines = [start(*command, "--out", "one", "--workers", 2), start(*command, "--out", "two")]
+    outputs = [machine.communicate()[0] for machine in machines]
+
+    assert [machine.returncode for machine in machines] == [0, 0], outputs
+    assert len(finished(postgres)) == 8
+    assert are_distinct(finished(postgres))
+    assert Path("one/best.toml").read_text() == Path("two/best.toml").read_text()
+
+    status, _, err = cli(*TUNE, "--storage", postgres.replace("hunter2", "hunter22"))
+    assert (status, "authentication failed" in err) == (2, True)
+    files = [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
+    assert not any(b"hunter2" in data for data in [*files, *(text.encode() for text in [*outputs, err])])
+
+
+def test_workers_run_exactly_the_trials_asked_for(cli):
+    assert cli(*TUNE, "--trials", 7, "--workers", 2, "--finalists", 1)[0] == 0
+    assert len(trials()) == len(finished()) == 7
+    assert are_distinct(finished())

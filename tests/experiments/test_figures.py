@@ -1,0 +1,154 @@
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from matplotlib.figure import Figure
+from matplotlib.image import imread
+from stable_baselines3 import A2C, DQN
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_explore import BonusCallback, BonusWrapper, CountBonus, FigureCallback, Transitions, UsageError
+from sb3_explore.experiments.figures.comparison import compare, draw_curves
+from sb3_explore.experiments.figures.sheet import Sheet
+from sb3_explore.experiments.figures.visits import VisitMap
+from sb3_explore.experiments.folder import RunFolder
+
+
+def steps(observations):
+    observations = np.array(observations, dtype=np.float32)
+    return Transitions(observations, np.zeros(len(observations), dtype=int), observations)
+
+
+def test_visits_and_bonus_land_in_the_cell_of_their_position_and_velocity():
+    space = spaces.Box(np.float32([0, 0]), np.float32([4, 40]))
+    batch = steps([[0.15, 38.5]] * 4 + [[4, 0]])
+    visits, bonus = VisitMap(space), CountBonus(bins=40)
+    bonus.setup(space, spaces.Discrete(2))
+    visits.add(batch)
+    bonus.update(batch)
+    scores = visits.scores(bonus)
+
+    assert (visits.counts[1, 38], visits.counts[39, 0], visits.counts.sum()) == (4, 1, 5)
+    assert (scores[1, 38], (scores == 1).sum()) == (0.5, 1599)
+    swapped = VisitMap(space, dimensions=(1, 0))
+    swapped.add(batch)
+    np.testing.assert_array_equal(swapped.scores(bonus), scores.T)
+
+
+def test_an_unbounded_axis_grows_and_keeps_exact_counts():
+    visits = VisitMap(spaces.Box(-np.inf, np.inf, (3,)), dimensions=(2, 0))
+    batches = [np.random.default_rng(scale).normal(size=(200, 3)).astype(np.float32) * scale for scale in (1, 5, 40)]
+    for batch in batches:
+        visits.add(steps(batch))
+    ends = list(zip(visits.low, visits.low + visits.width, strict=True))
+    expected, _ = np.histogramdd(np.concatenate(batches)[:, [2, 0]].astype(float), bins=40, range=ends)
+    np.testing.assert_array_equal(visits.counts, expected)
+    assert expected.sum() == 600
+
+
+def test_the_callback_saves_every_hundred_episodes_and_at_the_end(tmp_path, monkeypatch):
+    saved_at = []
+    callback = FigureCallback(tmp_path, name="mine", live=False)
+    monkeypatch.setattr(Sheet, "save", lambda sheet, path: saved_at.append((len(callback.scoreboard), path.name)))
+    env = VecNormalize(make_vec_env("MountainCar-v0", env_kwargs={"max_episode_steps": 2}))
+    DQN("MlpPolicy", env, learning_starts=500, buffer_size=500).learn(420, [callback, BonusCallback("tabular")])
+    visits = callback.count_visits()
+    returns, heatmaps = (sheet.figure for sheet in callback._sheets)
+
+    assert saved_at == [(n, f"mine-{kind}.png") for n in (100, 200, 210) for kind in ("return", "bonus")]
+    assert visits.counts[13:18, 19:21].sum() == 420  # at rest in the valley, not where VecNormalize puts it
+    assert [(axes.get_xlabel(), axes.get_ylabel()) for axes in heatmaps.axes[::2]] == [("position", "velocity")] * 2
+    dots, average, target = returns.axes[0].lines
+    assert (set(dots.get_ydata()), average.get_xdata()[0], target.get_ydata()[0]) == ({-2}, 100, -110)
+
+
+@pytest.mark.parametrize(("wrap", "panels"), [(lambda env: env, 1), (lambda env: BonusWrapper(env, "rnd"), 2)])
+def test_the_control_draws_its_visits_and_a_wrappers_bonus_is_found(tmp_path, wrap, panels):
+    callback = FigureCallback(tmp_path, dimensions=(1, 3), labels=("$a^$", "b"))
+    A2C("MlpPolicy", wrap(gym.make("CartPole-v1")), seed=0).learn(60, callback)
+    assert imread(tmp_path / "bonus.png").shape[1] == 540 * panels
+    assert callback.count_visits().counts.sum() == 60
+
+
+def test_the_kept_background_gives_the_picture_that_a_full_drawing_would(tmp_path):
+    callback = FigureCallback(tmp_path, live=False, save_freq=2)
+    A2C("MlpPolicy", "CartPole-v1", seed=0).learn(400, [BonusCallback("tabular"), callback])
+    for sheet, path in zip(callback._sheets, callback.paths, strict=True):
+        sheet.figure.savefig(tmp_path / "full.png")
+        assert np.mean(imread(path) != imread(tmp_path / "full.png")) < 0.01
+
+
+def test_windows_update_live_and_training_outlasts_them(tmp_path):
+    if not (shutil.which("xvfb-run") or os.environ.get("CI")):
+        pytest.skip("Xvfb is not installed")
+    pytest.importorskip("tkinter")
+    script = textwrap.dedent("""
+        from matplotlib import pyplot as plt
+        from sb3_explore import FigureCallback, from_preset
+
+        shown = set()
+
+        def look(*_):
+            if plt.get_fignums():
+                canvas = plt.figure(plt.get_fignums()[0]).canvas
+                assert canvas.get_tk_widget().winfo_viewable()
+                shown.add(hash(canvas.get_tk_widget().tk.call(canvas._tkphoto, "data", "-format", "ppm")))
+            if len(shown) == 3:
+                plt.close("all")
+            return len(shown) < 3 or len(figures.scoreboard) % 10 != 0
+
+        def every_episode(local, _):
+            return look() if local["dones"][0] else True
+
+        from stable_baselines3.common.callbacks import ConvertCallback
+        figures = FigureCallback(".")
+        from_preset(seed=0).learn(200_000, [figures, ConvertCallback(every_episode)])
+        assert len(shown) == 3
+    """)
+    subprocess.run(["xvfb-run", "--auto-servernum", sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert imread(tmp_path / "return.png").std() > 0.05
+
+
+def write_run(folder, returns, **config):
+    folder.mkdir(parents=True)
+    config = {"algorithm": "DQN", "exploration": "rnd", "env": "MountainCar-v0", "target_return": -110} | config
+    (folder / "config.toml").write_text("".join(f"{key} = {value!r}\n" for key, value in config.items()))
+    rows = [f"{index + 1},{value},{-value},0\n" for index, value in enumerate(returns)]
+    (folder / "episodes.csv").write_text("".join(["episode,return,length,timesteps\n", *rows]))
+
+
+def test_runs_are_grouped_by_experiment_with_a_band_over_seeds(tmp_path):
+    for seed, value in enumerate([-100, -120, -180]):
+        write_run(tmp_path / f"rnd/{seed}", [value] * (150 + seed), seed=seed, gamma=0.9)
+    write_run(tmp_path / "odd", [-150] * 5, gamma="$\\bad{$")
+    write_run(tmp_path / "none", [], exploration="none")
+    experiments = compare([tmp_path, tmp_path / "odd"], tmp_path / "all.png")
+
+    assert {name: len(runs) for name, runs in experiments.items()} == {
+        "DQN, none": 1,
+        "DQN, rnd, gamma=$\\bad{$": 1,
+        "DQN, rnd, gamma=0.9": 3,
+    }
+    axes = Figure().add_subplot()
+    draw_curves(axes, {"three": experiments["DQN, rnd, gamma=0.9"]})
+    assert axes.lines[0].get_ydata().tolist() == [-120] * 150
+    assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {-150, -110}
+    with pytest.raises(UsageError, match="holds no run"):
+        compare([tmp_path / "nowhere"], tmp_path / "all.png")
+
+
+def test_episodes_read_alike_after_a_spreadsheet_saved_them(tmp_path):
+    write_run(tmp_path / "run", [])
+    folder = RunFolder(tmp_path / "run")
+    folder.episodes.write_bytes('Episode, Return ,length,timesteps\r\n\r\n1,"-5.5",5,5\r\n,,,\r\n'.encode("utf-8-sig"))
+    assert folder.read_episodes().returns == [-5.5]
+    folder.episodes.write_text("episode,return,length,timesteps\n1,-5,5,5,5\n")
+    with pytest.raises(UsageError, match="Line 2"):
+        folder.read_episodes()

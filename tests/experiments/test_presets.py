@@ -1,0 +1,69 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+
+from sb3_explore import RND, CountBonus, UsageError, from_preset
+from sb3_explore.experiments import Settings
+from sb3_explore.experiments.build import torch_threads
+from sb3_explore.experiments.environments import make_envs
+
+
+@pytest.mark.parametrize("env", ["MountainCar-v0", "sb3_explore/SparseMountainCar-v0"])
+@pytest.mark.parametrize(("algorithm", "budget"), [("DQN", 3000), ("PPO", 6000)])
+@pytest.mark.parametrize(("exploration", "kind"), [("none", type(None)), ("tabular", CountBonus), ("rnd", RND)])
+def test_the_six_experiments_have_presets(env, algorithm, budget, exploration, kind):
+    settings = Settings.resolve(algorithm=algorithm, exploration=exploration, env=env)
+    assert type(from_preset(algorithm, exploration, env).bonus) is kind
+    assert settings.episodes == budget
+    assert (settings.target_return, settings.target_length) == ((None, 110) if "Sparse" in env else (-110, None))
+    assert Settings.resolve(settings.to_table()) == settings
+
+
+def test_ppo_with_a_bonus_really_learns():
+    model = from_preset("PPO", "rnd", seed=0).learn(30_000)
+    assert np.mean([episode["r"] for episode in model.ep_info_buffer][-30:]) > -160
+
+
+def test_a_bonus_with_no_preset_gets_the_learner_but_not_another_bonuss_scale():
+    usual, other = Settings.resolve(), Settings.resolve(exploration="episodic_count")
+    assert other.algorithm_kwargs == usual.algorithm_kwargs
+    assert (other.bonus_coef, other.bonus_kwargs) == ("auto", {})
+
+
+def test_neighbouring_seeds_share_no_environment_stream():
+    first, second = (from_preset("PPO", "none", seed=seed, n_envs=4).env.reset()[:, 0] for seed in (0, 1))
+    assert not set(first) & set(second)
+
+
+def test_from_preset_refuses_an_algorithm_that_would_lose_its_bonus():
+    with pytest.raises(UsageError, match="A2C"):
+        from_preset("A2C", "rnd")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"), [({}, 1), ({"policy_kwargs": {"net_arch": [512]}}, 2), ({"threads": 3}, 3)]
+)
+def test_small_networks_get_one_thread(settings, expected):
+    settings = Settings.resolve(settings)
+    th.set_num_threads(2)
+    try:
+        with torch_threads(settings, make_envs(settings)):
+            assert th.get_num_threads() == expected
+        assert th.get_num_threads() == 2
+    finally:
+        th.set_num_threads(1)
+
+
+def test_sparse_mountain_car_moves_as_the_original_and_pays_only_at_the_goal():
+    sparse, dense = gym.make("sb3_explore/SparseMountainCar-v0"), gym.make("MountainCar-v0")
+    observation, _ = sparse.reset(seed=0)
+    dense.reset(seed=0)
+    rewards, terminated = [], False
+    while not terminated:
+        action = 2 * int(observation[1] >= 0)
+        observation, reward, terminated, _, _ = sparse.step(action)
+        np.testing.assert_array_equal(observation, dense.step(action)[0])
+        rewards.append(reward)
+    assert rewards == [0] * (len(rewards) - 1) + [1]
+    assert sparse.spec.max_episode_steps == 200

@@ -1,0 +1,32 @@
+import pytest
+
+from sb3_explore.experiments.scores import Scoreboard, mountain_car_score, running_average
+
+
+def filled(returns, **targets):
+    board = Scoreboard(**targets)
+    for value in returns:
+        board.add(value, abs(value), 0)
+    return board
+
+
+@pytest.mark.parametrize(
+    ("best", "episodes", "expected"),
+    [(-200, 3000, 0), (-155, 3000, 0.5), (-110, 3000, 1), (-98, 150, 1), (-155, 12000, 0.125), (None, 99, 0)],
+)
+def test_score(best, episodes, expected):
+    assert mountain_car_score(best, episodes, budget=3000) == expected
+
+
+def test_only_full_windows_count():
+    board = filled([-90] * 99, target_return=-110)
+    assert (board.best_return, board.solved_at, board.mean_return) == (None, None, -90)
+    assert running_average(board.returns).size == 0
+    assert running_average(list(range(102))).tolist() == [49.5, 50.5, 51.5]
+
+
+def test_solved_at_the_first_episode_that_reaches_the_target_exactly():
+    returns = [-200] * 30 + [-100] * 100 + [-200] * 50
+    for board in (filled(returns, target_return=-110), filled(returns, target_length=110)):
+        assert (board.solved_at, board.best_return, board.best_length) == (120, -100, 100)
+    assert filled(returns).solved_at is None

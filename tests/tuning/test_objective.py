@@ -1,0 +1,103 @@
+import optuna
+import pytest
+
+from sb3_explore import UsageError
+from sb3_explore.bonuses import BONUSES
+from sb3_explore.experiments import Settings
+from sb3_explore.experiments.algorithms import ALGORITHMS
+from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.tuning import Objective
+from sb3_explore.tuning.cost import cost
+from sb3_explore.tuning.report import write_trials
+from sb3_explore.tuning.space import default_space
+
+QUICK = {"env": "CartPole-v1", "episodes": 4}
+
+
+def cost_of(returns, cells=10, **settings):
+    settings = Settings.resolve({"episodes": 200} | settings)
+    board = Scoreboard(settings.target_return, settings.target_length)
+    for index, value in enumerate(returns):
+        board.add(value, abs(value), 10 * (index + 1))
+    return cost(settings, board, cells)
+
+
+def test_cost_ranks_quick_then_slow_then_near_then_far_then_wide_then_narrow():
+    costs = [
+        cost_of([-100] * 100),
+        cost_of([-200] * 50 + [-100] * 100),
+        cost_of([-111] * 200),
+        cost_of([-150] * 200),
+        cost_of([-200] * 200, cells=90),
+        cost_of([-200] * 200, cells=20),
+    ]
+    assert costs[:2] == [100, 140]  # 10 episodes at −200 and 90 at −100 average −110
+    assert costs == sorted(set(costs))
+    assert 200 < costs[2] < costs[-1] < 400
+
+
+def test_cost_with_no_target_a_length_target_and_a_budget_of_steps():
+    assert cost_of([1, 2, 6], target_return="none") == pytest.approx(-3)
+    assert cost_of([120] * 200, target_length=110) < cost_of([130] * 200, target_length=110)
+    assert cost_of([105] * 100, target_length=110) == 100
+    settings = Settings.resolve(timesteps=5000)
+    board = Scoreboard(-110)
+    for index in range(100):
+        board.add(-20, 20, 20 * (index + 1))
+    assert cost(settings, board, 1) == 2000
+
+
+def test_a_users_own_study_in_either_direction():
+    objective = Objective(**QUICK, seeds=2, default_search=False, search={"exploration_final_eps": [0.5]})
+    studies = [optuna.create_study(direction=direction) for direction in ("minimize", "maximize")]
+    for study in studies:
+        study.optimize(objective, n_trials=1)
+    (trial,) = studies[0].trials
+
+    assert trial.value == -studies[1].best_value == pytest.approx(sum(trial.user_attrs["costs"]) / 2)
+    assert len(set(trial.user_attrs["costs"])) == 2
+    assert list(trial.intermediate_values) == list(range(8))
+    assert trial.intermediate_values[7] == trial.value < trial.intermediate_values[3]
+    assert objective.settings(trial.params).algorithm_kwargs["exploration_final_eps"] == 0.5
+    with pytest.raises(UsageError, match="seeds was 2"):
+        studies[0].optimize(Objective(**QUICK, seeds=1), n_trials=1)
+
+
+def test_a_pruner_stops_a_trial_before_its_later_seeds():
+    study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=0, n_warmup_steps=2))
+    study.optimize(Objective(**QUICK, seeds=3), n_trials=1)
+    assert study.trials[0].state == optuna.trial.TrialState.PRUNED
+    assert list(study.trials[0].intermediate_values) == [0, 1, 2]
+
+
+def test_a_stock_algorithms_divergence_is_pruned():
+    study = optuna.create_study()
+    search = {"learning_rate": [1e30]}
+    study.optimize(Objective(**QUICK, algorithm="A2C", default_search=False, search=search), n_trials=1)
+    assert study.trials[0].user_attrs["diverged"]
+
+
+def test_a_study_of_something_else_is_refused():
+    study = optuna.create_study()
+    study.optimize(lambda trial: 1.0, n_trials=1)
+    with pytest.raises(UsageError, match="other objective"):
+        Objective(**QUICK).check_study(study)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "exploration"), [*((name, "none") for name in ALGORITHMS), *(("A2C", name) for name in BONUSES)]
+)
+def test_every_default_space_names_real_settings(algorithm, exploration):
+    env = "Pendulum-v1" if algorithm in ("SAC", "TD3", "DDPG", "TQC", "CrossQ") else "CartPole-v1"
+    space = Objective(algorithm=algorithm, exploration=exploration, env=env).space.table
+    assert "learning_rate" in space
+    assert any(name.startswith("bonus_kwargs.") for name in space) == (exploration != "none")
+    assert "bonus_coef" in default_space(algorithm, "e3b*rnd")
+
+
+def test_text_in_the_csv_stays_text(tmp_path):
+    study = optuna.create_study()
+    study.optimize(lambda trial: len(trial.suggest_categorical("=name", ["=1+1"])) - 5.0, n_trials=1)
+    write_trials(study, {}, tmp_path / "trials.csv")
+    header, row = (tmp_path / "trials.csv").read_text().splitlines()
+    assert (header.endswith(",'=name"), row.endswith(",'=1+1"), row.split(",")[2]) == (True, True, "-1.0")
