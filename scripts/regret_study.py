@@ -72,7 +72,7 @@ def noise() -> Panels:
             outcomes[state][action] += [(chance * mean, to, 1, False), (chance * (1 - mean), to, 0, False)]
         return tabular.FiniteMDP.from_outcomes(outcomes, mdp.horizon, mdp.initial).make_env()
 
-    agents = ["ucbvi", "ucbvi:bonus_scale=1"]
+    agents = ["ucbvi", "ucbvi:bonus_scale=0.05"]
     return {
         "Bandit, A=5": run(partial(coin_rewards, (1, 5, 1)), [*agents, "ucbvi:confidence=bandit"], 2000, 16),
         "Random, S=5, A=3, H=10": run(partial(coin_rewards, (5, 3, 10)), agents, 2000, 8),

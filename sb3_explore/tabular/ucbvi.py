@@ -1,7 +1,6 @@
 """UCBVI: value iteration on the empirical model plus a bonus (Azar, Osband and Munos, 2017)."""
 
 import math
-import warnings
 from typing import Any
 
 import gymnasium as gym
@@ -14,6 +13,8 @@ from sb3_explore.tabular.tabular_agent import ModelBasedAgent
 
 # The forms from the proofs keep their constants. Bernstein's scale is measured: see docs/regret.md.
 DEFAULT_SCALES = {"bernstein": 0.05, "hoeffding": 1.0, "l1": 1.0, "bandit": 1.0}
+# That form has no term for noise in the rewards: at a small scale, one unlucky reward rules an action out for good.
+NOISY_REWARDS_SCALE = 1.0
 STEPS_WATCHED_FOR_NOISE = 2_000
 
 
@@ -21,7 +22,8 @@ class UCBVI(ModelBasedAgent):
     """Before each episode, solve Q_h = R̂ + b + P̂·V_(h+1); then act greedily, breaking ties at random.
 
     :param confidence: the form of the bonus b: "bernstein", "hoeffding", "l1", or "bandit" for H = 1
-    :param bonus_scale: multiplies b. By default 0.05 for "bernstein", and 1 for the forms from the proofs.
+    :param bonus_scale: multiplies b. By default it is 1 for the forms from the proofs. For "bernstein" it is 0.05, and
+        1 from the moment that one transition has paid two different rewards.
     :param delta: δ, the probability that the confidence bounds fail. "bernstein" does not use it.
     :param kwargs: ``rewards`` and ``per_step`` of :class:`ModelBasedAgent`, and those of :class:`EpisodicAgent`
     """
@@ -92,11 +94,7 @@ class UCBVI(ModelBasedAgent):
     def _update(self, episode: Episode) -> None:
         if self._trusts_rewards and self.num_timesteps < STEPS_WATCHED_FOR_NOISE and self._shows_noise(episode):
             self._trusts_rewards = False
-            warnings.warn(
-                "The same transition has paid two different rewards. The default bonus is too small for noisy rewards, "
-                'and can settle on a poor policy: set bonus_scale=1, or confidence="bandit" if the horizon is 1.',
-                stacklevel=4,
-            )
+            self.bonus_scale = NOISY_REWARDS_SCALE
         super()._update(episode)
 
     def _shows_noise(self, episode: Episode) -> bool:
@@ -112,6 +110,6 @@ class UCBVI(ModelBasedAgent):
         return {
             **super()._settings(),
             "confidence": self.confidence,
-            "bonus_scale": self.bonus_scale,
+            "bonus_scale": None if self._trusts_rewards else self.bonus_scale,
             "delta": self.delta,
         }

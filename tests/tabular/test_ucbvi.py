@@ -143,13 +143,11 @@ def test_steps_after_termination_pay_zero_whatever_the_range(stay, leave, best, 
 
 
 @pytest.mark.filterwarnings("error")
-def test_noisy_rewards_warn_once_and_only_under_the_default_bonus():
+def test_noisy_rewards_raise_the_default_scale_and_no_other():
     coin = FiniteMDP.from_outcomes([[[(0.5, 0, 0, False), (0.5, 0, 1, False)]]], 3)
-    with pytest.warns(UserWarning, match="bonus_scale=1") as caught:
-        UCBVI(coin.make_env(), seed=0).learn(20)
-    assert [warning.filename for warning in caught] == [__file__]
-    UCBVI(coin.make_env(), bonus_scale=1, seed=0).learn(20)
-    UCBVI(gym.make("FrozenLake-v1", desc=["SG", "HF"]), seed=0).learn(20)
+    assert UCBVI(coin.make_env(), seed=0).learn(20).bonus_scale == 1
+    assert UCBVI(coin.make_env(), bonus_scale=0.05, seed=0).learn(20).bonus_scale == 0.05
+    assert UCBVI(gym.make("FrozenLake-v1", desc=["SG", "HF"]), seed=0).learn(20).bonus_scale == 0.05
 
 
 def test_a_time_limit_is_not_termination():
