@@ -65,8 +65,7 @@ class Attachment(BaseCallback):
         assert self._recorder is not None
         seen = self.locals
         self.payer.see_rewards(seen["rewards"], self.reward_coef)
-        actions = seen["clipped_actions"] if "clipped_actions" in seen else seen["actions"]
-        step = self._recorder.record(actions, seen["new_obs"], seen["dones"], seen["infos"])
+        step = self._recorder.record_locals(seen)
         self._steps.append(step)
         self._acted_on = self.model._last_obs
         if (buffer := seen.get("replay_buffer")) is not None:
@@ -99,7 +98,9 @@ class Attachment(BaseCallback):
     def pay_rollout(self) -> np.ndarray:
         """Return c·ξ for the rollout that has just ended, as [steps, environments]."""
         self._steps = [Transitions.concatenate(self._steps)]
-        bonuses = self.payer.pay(self._steps[0], 1 - self.model.num_timesteps / self.model._total_timesteps)
+        model = self.model
+        model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)  # as SB3 is about to
+        bonuses = self.payer.pay(self._steps[0], model._current_progress_remaining)
         self._record_metrics()
         return bonuses.reshape(-1, self.model.n_envs)
 

@@ -77,14 +77,14 @@ class _KeepFinalObservations:
 class Recorder:
     """Turns each step of ``venv`` into :class:`Transitions`, and holds the bonus's episode memory."""
 
-    def __init__(self, venv: VecEnv, bonus: Bonus, observations: Observations) -> None:
+    def __init__(self, venv: VecEnv, bonus: Bonus | None, observations: Observations) -> None:
         self.venv = venv
         self.normalizer = observation_normalizer(venv)
         if self.normalizer is not None and not isinstance(self.normalizer.venv.step_wait, _KeepFinalObservations):
             self.normalizer.venv.step_wait = _KeepFinalObservations(self.normalizer.venv)  # type: ignore[method-assign]
         self._action_shape = (venv.num_envs, *(venv.action_space.shape or ()))
         self.observations = self.original(observations)
-        self._memory = bonus.make_memory(venv.num_envs)
+        self._memory = None if bonus is None else bonus.make_memory(venv.num_envs)
         if self._memory is not None:
             self._memory.begin(np.arange(venv.num_envs), self.observations)
 
@@ -97,6 +97,11 @@ class Recorder:
             space: Any = self.venv.observation_space
             return {key: np.array(part).reshape(len(part), *space[key].shape) for key, part in observations.items()}
         return observations.copy()
+
+    def record_locals(self, seen: dict[str, Any]) -> Transitions:
+        """:meth:`record` the step in a callback's ``locals``."""
+        actions = seen["clipped_actions"] if "clipped_actions" in seen else seen["actions"]
+        return self.record(actions, seen["new_obs"], seen["dones"], seen["infos"])
 
     def record(self, actions: np.ndarray, new_obs: Observations, dones: np.ndarray, infos: Any) -> Transitions:
         """Return the step that ``venv`` has just taken, one row an environment."""

@@ -127,13 +127,13 @@ def write_run(folder, returns, **config):
 def test_runs_are_grouped_by_experiment_with_a_band_over_seeds(tmp_path):
     for seed, value in enumerate([-100, -120, -180]):
         write_run(tmp_path / f"rnd/{seed}", [value] * (150 + seed), seed=seed, gamma=0.9)
-    write_run(tmp_path / "odd", [-150] * 5, gamma="$\\bad{$")
+    write_run(tmp_path / "odd", [-150] * 5, gamma="$^{$")
     write_run(tmp_path / "none", [], exploration="none")
     experiments = compare([tmp_path, tmp_path / "odd"], tmp_path / "all.png")
 
     assert {name: len(runs) for name, runs in experiments.items()} == {
         "DQN, none": 1,
-        "DQN, rnd, gamma=$\\bad{$": 1,
+        "DQN, rnd, gamma=$^{$": 1,
         "DQN, rnd, gamma=0.9": 3,
     }
     axes = Figure().add_subplot()

@@ -48,7 +48,8 @@ def test_cost_with_no_target_a_length_target_and_a_budget_of_steps():
 
 
 def test_a_users_own_study_in_either_direction():
-    objective = Objective(**QUICK, seeds=2, default_search=False, search={"exploration_final_eps": [0.5]})
+    space = {"default_search": False, "search": {"exploration_final_eps": [0.5]}}
+    objective = Objective(**QUICK, **space, seeds=2)
     studies = [optuna.create_study(direction=direction) for direction in ("minimize", "maximize")]
     for study in studies:
         study.optimize(objective, n_trials=1)
@@ -60,7 +61,7 @@ def test_a_users_own_study_in_either_direction():
     assert trial.intermediate_values[7] == trial.value < trial.intermediate_values[3]
     assert objective.settings(trial.params).algorithm_kwargs["exploration_final_eps"] == 0.5
     with pytest.raises(UsageError, match="seeds was 2"):
-        studies[0].optimize(Objective(**QUICK, seeds=1), n_trials=1)
+        studies[0].optimize(Objective(**QUICK, **space, seeds=1), n_trials=1)
 
 
 def test_a_pruner_stops_a_trial_before_its_later_seeds():

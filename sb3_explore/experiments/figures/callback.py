@@ -85,7 +85,7 @@ class FigureCallback(BaseCallback):
         return self._visits
 
     def _on_training_start(self) -> None:
-        self._recorder = Recorder(self.training_env, _NoMemory(), self.model._last_obs)
+        self._recorder = Recorder(self.training_env, None, self.model._last_obs)
         self._saved_at = len(self.scoreboard)
         self._open(self.live)
         self._next_frame = self._next_events = 0.0
@@ -101,8 +101,7 @@ class FigureCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         seen, board = self.locals, self.scoreboard
-        actions = seen["clipped_actions"] if "clipped_actions" in seen else seen["actions"]
-        self._steps.append(self._recorder.record(actions, seen["new_obs"], seen["dones"], seen["infos"]))
+        self._steps.append(self._recorder.record_locals(seen))
         if len(self._steps) >= self._steps_at_once:
             self.count_visits()
         if self._records_episodes:
@@ -159,8 +158,3 @@ def _find_bonus(model: Any) -> Bonus | None:
     if isinstance(model.env.unwrapped, DummyVecEnv) and model.env.env_is_wrapped(BonusWrapper, 0)[0]:
         return model.env.get_attr("bonus", 0)[0]
     return carried_bonus(model)
-
-
-class _NoMemory(Bonus):
-    def score(self, batch): ...
-    def update(self, batch): ...
