@@ -1,7 +1,7 @@
 """Run a plan's experiments on their seeds, and keep every episode: python scripts/run_plan.py PLAN [NAME ...]
 
 Each run becomes results/NAME/SEED.json beside the plan. Runs that are there already are skipped, so it resumes.
-The first ``whole_budget_seeds`` run their whole budget, and the first of those draws its figures; the rest stop when solved.
+The first ``whole_budget_seeds`` run their whole budget, the very first with figures. The rest stop when solved.
 """
 
 import argparse

@@ -9,8 +9,10 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
-from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_explore.algorithms.vec_env import DirectVecEnv
 from sb3_explore.attach.attachment import Attachment
 from sb3_explore.attach.carried import carried_bonus
 from sb3_explore.attach.payer import BonusCoef, Payer, check_coefs
@@ -26,6 +28,13 @@ class BonusAlgorithm(BaseAlgorithm):
 
     gamma: float
     _attached: Attachment | None = None
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        venv = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        if venv is not env and type(venv) is DummyVecEnv:
+            return DirectVecEnv([lambda: venv.envs[0]])
+        return venv
 
     def _set_bonus(
         self, bonus: BonusLike | None, bonus_coef: BonusCoef, reward_coef: float, bonus_kwargs: dict[str, Any] | None

@@ -4,13 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch as th
-from gymnasium import spaces
-
-from sb3_explore.features.spaces import rows_at_once
-
-
-def batches_at_once(observation_space: spaces.Space, batch_size: int) -> int:
-    return max(1, rows_at_once(observation_space) // batch_size)
 
 
 def minibatches(batch_size: int, *columns: Any) -> Iterator[tuple[Any, ...]]:

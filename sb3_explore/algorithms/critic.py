@@ -11,7 +11,7 @@ from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
-from sb3_explore.features.networks import DirectSequential
+from sb3_explore.features.networks import run_layers
 from sb3_explore.features.spaces import is_plain_box
 
 
@@ -28,7 +28,7 @@ class BonusCritic(nn.Module):
         net_arch = policy.net_arch.get("vf", []) if isinstance(policy.net_arch, dict) else policy.net_arch
         self.features_extractor = policy.make_features_extractor()
         layers = create_mlp(self.features_extractor.features_dim, 1, net_arch, policy.activation_fn)
-        self.value_net = DirectSequential(*layers)
+        self.value_net = nn.Sequential(*layers)
         if policy.ortho_init:
             self.apply(partial(policy.init_weights, gain=math.sqrt(2)))
         # Starting at zero, it adds no noise to the advantage before it has learned anything.
@@ -36,4 +36,4 @@ class BonusCritic(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
-        return self.value_net(self.features_extractor(self._preprocess(obs)))
+        return run_layers([self.features_extractor, *self.value_net], self._preprocess(obs))

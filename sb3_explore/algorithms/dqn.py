@@ -1,14 +1,13 @@
 """DQN whose bonus is scored when a batch is sampled."""
 
 import io
-import math
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from stable_baselines3 import DQN
-from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
@@ -17,18 +16,17 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch.nn import functional as F
 
 from sb3_explore.algorithms.base import BonusAlgorithm, open_safely
-from sb3_explore.algorithms.batches import batches_at_once, minibatches
+from sb3_explore.algorithms.batches import minibatches
 from sb3_explore.algorithms.policies import DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
 from sb3_explore.attach.payer import BonusCoef
 from sb3_explore.attach.recorder import observation_normalizer
-from sb3_explore.attach.replay import end_windows
+from sb3_explore.attach.replay import draws_uniformly, end_windows
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.errors import check_integer, choose
 from sb3_explore.features.descent import Descent, fuse
+from sb3_explore.features.spaces import batches_at_once
 
 _LOSSES = {"huber": F.smooth_l1_loss, "mse": F.mse_loss}
-# These draw each row on its own, so one large sample is as good as several small ones.
-_UNIFORM_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 
 
 class BonusDQN(BonusAlgorithm, DQN):
@@ -116,7 +114,7 @@ class BonusDQN(BonusAlgorithm, DQN):
     def _sample(self, batch_size: int) -> Any:
         assert self.replay_buffer is not None
         if (attachment := self._attachment()) is not None:
-            return attachment.sample(self.replay_buffer, batch_size, self._vec_normalize_env)
+            return attachment.sample(self.replay_buffer, batch_size, self._vec_normalize_env)[0]
         samples = self.replay_buffer.sample(batch_size, env=self._vec_normalize_env)
         return samples._replace(rewards=self.reward_coef * samples.rewards)
 
@@ -133,7 +131,7 @@ class BonusDQN(BonusAlgorithm, DQN):
 
     def _steps_with_fixed_targets(self, batch_size: int) -> int:
         """Return how many of the next gradient steps can have their targets worked out together."""
-        if type(self.replay_buffer) not in _UNIFORM_BUFFERS or self.double_q:
+        if not draws_uniformly(self.replay_buffer) or self.double_q:
             return 1
         most = batches_at_once(self.observation_space, batch_size)
         if self.target_update_unit == "step":
@@ -156,8 +154,6 @@ class BonusDQN(BonusAlgorithm, DQN):
             if self.target_update_unit == "gradient_step" and self._n_updates % self.target_update_interval == 0:
                 polyak_update(self.q_net.parameters(), self.q_net_target.parameters(), self.tau)
                 polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
-        if not math.isfinite(sum(losses)):  # Huber's gradient stays finite even so
-            raise FloatingPointError("The loss is infinite. The environment may have returned an infinite reward.")
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", sum(losses) / max(len(losses), 1))
 

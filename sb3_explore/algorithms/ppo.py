@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import FloatSchedule, explained_variance
 from torch import nn
 
 from sb3_explore.algorithms.base import BonusAlgorithm
-from sb3_explore.algorithms.batches import batches_at_once, minibatches, normalized
+from sb3_explore.algorithms.batches import minibatches, normalized
 from sb3_explore.algorithms.critic import BonusCritic
 from sb3_explore.algorithms.objective import Objective
 from sb3_explore.algorithms.policies import PPOCnnPolicy, PPOMlpPolicy, PPOMultiInputPolicy
@@ -26,6 +26,7 @@ from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_number
 from sb3_explore.features.descent import Descent, fuse
 from sb3_explore.features.networks import own_random_stream
+from sb3_explore.features.spaces import batches_at_once
 
 
 class DualCriticPPO(BonusAlgorithm, PPO):

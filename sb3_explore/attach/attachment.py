@@ -104,11 +104,14 @@ class Attachment(BaseCallback):
         self._record_metrics()
         return bonuses.reshape(-1, self.model.n_envs)
 
-    def sample(self, buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None) -> Any:
-        """Sample ``buffer``, with reward_coef·r + c·ξ in place of r."""
+    def sample(self, buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, count: int = 1) -> list[Any]:
+        """Return ``count`` samples of ``buffer``, with reward_coef·r + c·ξ in place of r."""
+        samples, rows, envs = replay.sample_with_rows(buffer, batch_size, env, count)
         pay = partial(self.payer.pay, progress_remaining=self.model._current_progress_remaining)
-        samples, bonuses = replay.sample_with_bonus(buffer, batch_size, env, pay)
-        task = self.reward_coef * samples.rewards.cpu().numpy()
+        task = self.reward_coef * np.array([sample.rewards.cpu().numpy() for sample in samples])
+        bonuses = replay.bonus_sums(buffer, rows, envs, pay).reshape(task.shape)
         self.record_share(bonuses, task)
-        rewards = task + bonuses.reshape(task.shape)
-        return samples._replace(rewards=th.as_tensor(rewards.astype(np.float32), device=samples.rewards.device))
+        return [
+            sample._replace(rewards=th.as_tensor(rewards, device=sample.rewards.device))
+            for sample, rewards in zip(samples, (task + bonuses).astype(np.float32), strict=True)
+        ]

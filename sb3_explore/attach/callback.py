@@ -11,9 +11,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_explore.attach.attachment import Attachment
 from sb3_explore.attach.carried import LiveState
 from sb3_explore.attach.payer import BonusCoef, Payer, check_coefs
+from sb3_explore.attach.replay import draws_uniformly
 from sb3_explore.bonuses.names import BonusLike, make_bonus
 from sb3_explore.core import Bonus
 from sb3_explore.errors import UsageError
+from sb3_explore.features.spaces import batches_at_once
 from sb3_explore.returns import discounted_sum
 
 
@@ -105,6 +107,8 @@ class _ScoredSample:
         self._model = callback.model
         self._learn_started = callback.model.start_time
         self._replaced = vars(buffer).get("sample")
+        self._ready: list[Any] = []
+        self._steps_left = vars(self._model)["gradient_steps"] if draws_uniformly(buffer) else 1
 
     def step_in(self) -> None:
         vars(self._buffer)["sample"] = self
@@ -115,12 +119,17 @@ class _ScoredSample:
             vars(self._buffer)["sample"] = self._replaced
 
     def __call__(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        self.step_aside()
         if self._model.start_time != self._learn_started:
+            self.step_aside()
             return self._buffer.sample(batch_size, env=env)
-        samples = self._callback.sample(self._buffer, batch_size, env)
-        self.step_in()
-        return samples
+        if not self._ready or self._ready[0].rewards.shape[0] != batch_size:
+            # The bonus stands still while the model trains, and scoring many batches costs little more than one.
+            count = min(self._steps_left, batches_at_once(self._model.observation_space, batch_size))
+            self.step_aside()
+            self._ready = self._callback.sample(self._buffer, batch_size, env, max(count, 1))
+            self.step_in()
+        self._steps_left -= 1
+        return self._ready.pop(0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._buffer, "sample")

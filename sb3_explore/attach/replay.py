@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore.core import Observations, Transitions
@@ -76,24 +76,36 @@ class _RowSpy:
         return getattr(self.actions, name)
 
 
-def sample_with_bonus(
-    buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, pay: Callable[[Transitions], np.ndarray]
-) -> tuple[Any, np.ndarray]:
-    """Return the buffer's own sample, and each row's bonus, summed over its n steps as its reward is."""
+def draws_uniformly(buffer: ReplayBuffer | None) -> bool:
+    """Tell whether the draws ignore what is learned from them, so that samples can be made early."""
+    return type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+
+
+def sample_with_rows(
+    buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, count: int
+) -> tuple[list[Any], np.ndarray, np.ndarray]:
+    """Return ``count`` of the buffer's own samples, and the row and environment of each step in them."""
     buffer.actions = spy = _RowSpy(buffer.actions)  # type: ignore[assignment]
     try:
-        samples = buffer.sample(batch_size, env=env)
+        samples = [buffer.sample(batch_size, env=env) for _ in range(count)]
     finally:
         buffer.actions = spy.actions
     reads = [index[:2] for index in spy.reads if isinstance(index, tuple) and np.ndim(index[1]) == 1]
-    if sum(len(rows) for rows, _ in reads) != len(samples.rewards):
+    if sum(len(rows) for rows, _ in reads) != sum(sample.rewards.shape[0] for sample in samples):
         raise UsageError(
             f"Cannot tell which rows {type(buffer).__name__} sampled: it must read self.actions[rows, envs] once a row."
         )
     rows, envs = reads[0] if len(reads) == 1 else map(np.concatenate, zip(*reads, strict=True))
+    return samples, rows, envs
+
+
+def bonus_sums(
+    buffer: ReplayBuffer, rows: np.ndarray, envs: np.ndarray, pay: Callable[[Transitions], np.ndarray]
+) -> np.ndarray:
+    """Return each row's bonus, summed over its n steps as its reward is."""
     n_steps = getattr(buffer, "n_steps", 1)
     if n_steps == 1:
-        return samples, pay(stored_steps(buffer, rows, envs))
+        return pay(stored_steps(buffer, rows, envs))
 
     rows = (rows[:, None] + np.arange(n_steps)) % buffer.buffer_size
     envs = np.broadcast_to(envs[:, None], rows.shape)
@@ -102,7 +114,7 @@ def sample_with_bonus(
     terms = n_step_weights(ends, buffer.gamma)  # type: ignore[attr-defined]
     counted = terms > 0
     terms[counted] *= pay(stored_steps(buffer, rows[counted], envs[counted]))
-    return samples, terms.sum(axis=1)
+    return terms.sum(axis=1)
 
 
 def stored_steps(buffer: ReplayBuffer, rows: np.ndarray, envs: np.ndarray) -> Transitions:

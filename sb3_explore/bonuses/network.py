@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -147,6 +147,10 @@ class NetworkBonus(EncodingBonus):
         """Return the loss of one gradient step. Each new step comes here once, so statistics may be kept here too."""
         return self._score(batch).mean()
 
+    def _losses(self, batch: Transitions, size: int) -> Iterator[th.Tensor]:
+        """Yield the loss of each ``size`` rows in turn. A gradient step is taken between one and the next."""
+        return map(self._loss, batch.split(size))
+
     def build(self) -> None:
         super().build()
         self.optimizer = th.optim.Adam(self.networks.parameters(), self.learning_rate)
@@ -168,16 +172,15 @@ class NetworkBonus(EncodingBonus):
         self._waiting = [batch[np.arange(ready, rows)]] if ready < rows else []
         self.inputs.update(batch[:ready].observations)
         descent = Descent(self.optimizer)
-        for indices in self.rng.permutation(ready).reshape(-1, size):
-            with th.enable_grad():
-                loss = self._loss(batch[indices])
-            if not math.isfinite(value := loss.item()):
-                raise FloatingPointError(
-                    f"The bonus {type(self).__name__} has a loss that is NaN or infinite. "
-                    "If the observations are finite, lower its learning_rate."
-                )
-            descent.step(loss)
-            self._recent_loss.add(value * size, size)
+        with th.enable_grad():
+            for loss in self._losses(batch[self.rng.permutation(ready)], size):
+                if not math.isfinite(value := loss.item()):
+                    raise FloatingPointError(
+                        f"The bonus {type(self).__name__} has a loss that is NaN or infinite. "
+                        "If the observations are finite, lower its learning_rate."
+                    )
+                descent.step(loss)
+                self._recent_loss.add(value * size, size)
 
     def metrics(self) -> dict[str, float]:
         return {"loss": self._recent_loss.value} if self._recent_loss.rows else {}

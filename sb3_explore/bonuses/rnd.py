@@ -1,5 +1,6 @@
 """Random network distillation (Burda et al., 2018)."""
 
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
@@ -43,7 +44,7 @@ class RND(NetworkBonus):
         self._require_setup()
         predictor, target = self._views
         rows = len(batch)
-        if self.on != "state_action" and self.inputs.is_one_vector and predictor.fits(rows) and target.fits(rows):
+        if self._reads_one_vector and predictor.fits(rows) and target.fits(rows):
             (inputs,) = self.inputs.arrays(states(batch, self.on))
             return np.square(predictor(inputs) - target(inputs)).sum(axis=1, dtype=np.float64)
         return super().score(batch)
@@ -52,3 +53,17 @@ class RND(NetworkBonus):
         inputs = self._encode(states(batch, self.on))
         actions = self._encode_actions(batch.actions) if self.on == "state_action" else None
         return (self.predictor(inputs, actions) - self.target(inputs, actions)).square().sum(dim=1)
+
+    def _losses(self, batch: Transitions, size: int) -> Iterator[th.Tensor]:
+        if not self._reads_one_vector:
+            yield from super()._losses(batch, size)
+            return
+        # The target is frozen, so one pass of it serves many steps.
+        for part in batch.split(size * max(self._chunk // size, 1)):
+            (inputs,) = self._encode(states(part, self.on))
+            for rows, targets in zip(inputs.split(size), self.target.head(inputs).split(size), strict=True):
+                yield (self.predictor.head(rows) - targets).square().sum(dim=1).mean()
+
+    @property
+    def _reads_one_vector(self) -> bool:
+        return self.on != "state_action" and self.inputs.is_one_vector

@@ -8,8 +8,9 @@ import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.envs.registration import parse_env_id
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
+from sb3_explore.algorithms.vec_env import DirectVecEnv
 from sb3_explore.errors import UsageError, choose
 from sb3_explore.lookup import import_object
 
@@ -41,7 +42,7 @@ def make_envs(settings: "Settings", step_limit: int | None = None, n_envs: int |
 
     :param step_limit: for an environment that has none
     """
-    venv: VecEnv = DummyVecEnv([partial(_make_env, settings, step_limit)] * (n_envs or settings.n_envs))
+    venv: VecEnv = DirectVecEnv([partial(_make_env, settings, step_limit)] * (n_envs or settings.n_envs))
     if settings.frame_stack > 1:
         if not isinstance(venv.observation_space, spaces.Box | spaces.Dict):
             raise UsageError(f"frame_stack needs Box observations, not {venv.observation_space}.")

@@ -1,6 +1,7 @@
 """A gradient step without the bookkeeping that, on small networks, costs more than the step."""
 
 import math
+from itertools import chain, islice
 from typing import Any
 
 import torch as th
@@ -51,9 +52,8 @@ class Descent:
             th.autograd.backward(outputs, [loss[output] for output in outputs])
         else:
             loss.backward()
-        gradients = [[p.grad for p in parameters if p.grad is not None] for _, parameters in self._groups]
-        for of_group in filter(None, gradients):
-            self._clip(of_group)
+        gradients = [[g for p in parameters if (g := p.grad) is not None] for _, parameters in self._groups]
+        self._clip(gradients)
         if not all(state and len(state[0]) == len(g) for state, g in zip(self._adam_states, gradients, strict=True)):
             self._optimizer.step()
             return
@@ -61,15 +61,17 @@ class Descent:
             for (group, parameters), of_group, state in zip(self._groups, gradients, self._adam_states, strict=True):
                 _adam_step(group, parameters, of_group, *state or ())
 
-    def _clip(self, gradients: list[th.Tensor]) -> None:
-        norm = math.hypot(*[part.item() for part in th._foreach_norm(gradients)])
-        if not math.isfinite(norm):
-            raise FloatingPointError(
-                "A gradient is NaN or infinite. Either the environment returned such a reward or observation, "
-                "or training has diverged and needs a lower learning_rate."
-            )
-        if norm > self._max_grad_norm:
-            th._foreach_mul_(gradients, th.tensor(self._max_grad_norm / (norm + 1e-6)))
+    def _clip(self, gradients: list[list[th.Tensor]]) -> None:
+        norms = iter(th.stack(th._foreach_norm(list(chain(*gradients)))).tolist())
+        for of_group in gradients:
+            norm = math.hypot(*islice(norms, len(of_group)))
+            if not math.isfinite(norm):
+                raise FloatingPointError(
+                    "A gradient is NaN or infinite. Either the environment returned such a reward or observation, "
+                    "or training has diverged and needs a lower learning_rate."
+                )
+            if norm > self._max_grad_norm:
+                th._foreach_mul_(of_group, th.scalar_tensor(self._max_grad_norm / (norm + 1e-6)))
 
 
 _ONE = th.tensor(1.0)

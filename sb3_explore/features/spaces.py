@@ -58,6 +58,10 @@ def rows_at_once(space: spaces.Space) -> int:
     return max(1, min(4096, 2**21 // flat_size(space)))
 
 
+def batches_at_once(space: spaces.Space, batch_size: int) -> int:
+    return max(1, rows_at_once(space) // batch_size)
+
+
 class Selection:
     """The parts of an observation that count as novel.
 

@@ -1,5 +1,6 @@
 """The learners that race, at equal settings on MountainCar."""
 
+from importlib import import_module
 from typing import Any
 
 ENV = "MountainCar-v0"
@@ -27,13 +28,17 @@ STEPS_A_TURN = {"DQN": 960, "PPO": 2048}
 def make(workload: str, name: str, changes: dict[str, Any]) -> tuple[Any, Any, int]:
     """Return a model, its callback, and the steps of one turn."""
     from stable_baselines3.common.env_util import make_vec_env
+    from torch import nn
 
     algorithm, settings = workload[:3], WORKLOADS[workload] | changes
-    env = make_vec_env(ENV, settings.pop("n_envs", 1), seed=0)
+    n_envs = settings.pop("n_envs", 1)
+    env = make_vec_env(ENV, n_envs) if n_envs > 1 else ENV
     head_start = settings.pop("head_start", 0)
     settings |= {"seed": 0, "device": "cpu", "policy_kwargs": {"net_arch": [64, 64]}}
     bonus = {"counts": "tabular", "RND": "rnd"}.get(name.partition(", ")[2])
     callback = None
+    if workload == "PPO":
+        settings["policy_kwargs"]["activation_fn"] = import_module("jax.nn").relu if name == "SBX" else nn.ReLU
     if name == "SBX":
         import sbx
 
@@ -53,7 +58,7 @@ def make(workload: str, name: str, changes: dict[str, Any]) -> tuple[Any, Any, i
         elif "RLeXplore" in name:
             from benchmarks.rlexplore import RLeXploreRND
 
-            callback = RLeXploreRND(make_vec_env(ENV, env.num_envs))
+            callback = RLeXploreRND(make_vec_env(ENV, n_envs))
     if head_start:
         model.learn(head_start * 4 * STEPS_A_TURN[algorithm])
     return model, callback, STEPS_A_TURN[algorithm]
