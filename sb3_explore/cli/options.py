@@ -30,4 +30,4 @@ def settings_layers(args: argparse.Namespace, *more_flags: str) -> list[dict[str
 
     names = ("algorithm", "exploration", "env", "episodes", "timesteps", "target_return", *more_flags)
     flags = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
-    return [read_table(args.config) if args.config else {}, *map(parse_assignment, args.set), flags]
+    return [{} if args.config is None else read_table(args.config), *map(parse_assignment, args.set), flags]

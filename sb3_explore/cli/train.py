@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.resume:
         layers.insert(0, RunFolder(args.out).read_config())
-        if args.episodes or args.timesteps:
+        if any(layer.keys() & {"episodes", "timesteps"} for layer in layers[1:]):
             layers.insert(1, {"stop_when_solved": False})
     elif {key for layer in layers for key in layer} <= {"seed", "figure"}:
         layers.append({"stop_when_solved": True})

@@ -9,14 +9,14 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import NormalActionNoise
-from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeImage
 
 from sb3_explore.attach import BonusCallback
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_number, choose
 from sb3_explore.experiments.algorithms import WITH_OWN_BONUS, algorithm_class
-from sb3_explore.experiments.environments import make_envs
+from sb3_explore.experiments.environments import make_envs, parts
 from sb3_explore.experiments.keywords import to_python
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.tables import NONE, Table, flatten
@@ -52,6 +52,10 @@ def make_model(settings: Settings) -> BaseAlgorithm:
     if is_code_grid(venv.observation_space):
         kwargs["policy_kwargs"] = {"normalize_images": False} | (kwargs.get("policy_kwargs") or {})
     check_keywords(policy, kwargs.get("policy_kwargs") or {})
+    if not (settings.policy or settings.normalize) and "features_extractor_class" not in (
+        kwargs.get("policy_kwargs") or {}
+    ):
+        _check_image_sizes(venv.observation_space)
     if kwargs.get("action_noise") is not None:
         deviation = check_number("action_noise", kwargs["action_noise"], 0)
         shape = venv.action_space.shape or ()
@@ -63,7 +67,7 @@ def make_model(settings: Settings) -> BaseAlgorithm:
     kwargs["device"] = device(settings, venv.observation_space)
     try:
         if settings.normalize:
-            venv = VecNormalize(venv, gamma=kwargs.get("gamma", 0.99))
+            venv = normalized(venv, gamma=kwargs.get("gamma", 0.99))
         # SB3 seeds environment i with seed + i, so runs with neighbouring seeds would share streams.
         return cls(policy, venv, seed=derive_seed(settings.seed, stream=0), **kwargs)
     except UsageError:
@@ -71,6 +75,23 @@ def make_model(settings: Settings) -> BaseAlgorithm:
     except (AssertionError, TypeError, ValueError, RuntimeError, MemoryError) as error:
         cause = str(error).partition("\n")[0]
         raise UsageError(f"{settings.algorithm} cannot run on {settings.env} with these settings: {cause}") from error
+
+
+def normalized(venv: VecEnv, **kwargs: Any) -> VecNormalize:
+    """Normalise rewards, and observations other than categories and what a CNN reads, which SB3 scales itself."""
+
+    def suits(space: spaces.Space) -> bool:
+        return isinstance(space, spaces.Box) and not _needs_cnn(space)
+
+    space = venv.observation_space
+    keys = [key for key, part in space.items() if suits(part)] if isinstance(space, spaces.Dict) else None
+    return VecNormalize(channels_first(venv), norm_obs=any(map(suits, parts(space))), norm_obs_keys=keys, **kwargs)
+
+
+def channels_first(venv: VecEnv) -> VecEnv:
+    """Transpose images beneath ``VecNormalize``. SB3 would do it above, and then store them untransposed in replay."""
+    images: list[Any] = list(filter(_needs_cnn, parts(venv.observation_space)))
+    return venv if all(map(is_image_space_channels_first, images)) else VecTransposeImage(venv)
 
 
 def make_bonus_callback(settings: Settings) -> BonusCallback | None:
@@ -99,6 +120,15 @@ def _needs_cnn(space: spaces.Space) -> bool:
     return is_image_space(space) and sorted(space.shape or ())[1] >= _SMALLEST_NATURE_CNN_SIDE
 
 
+def _check_image_sizes(space: spaces.Space) -> None:
+    for key, part in space.items() if isinstance(space, spaces.Dict) else ():
+        if is_image_space(part) and not _needs_cnn(part):
+            raise UsageError(
+                f"The image {key!r}, of shape {part.shape}, is too small for SB3's CNN. Add the wrapper "
+                "gymnasium.wrappers.FlattenObservation, or set policy_kwargs.features_extractor_class."
+            )
+
+
 def _policy(settings: Settings, cls: Any, space: spaces.Space) -> type:
     name = settings.policy
     if name is None:
@@ -106,21 +136,19 @@ def _policy(settings: Settings, cls: Any, space: spaces.Space) -> type:
         name = f"{kind}{'Lstm' if settings.algorithm == 'RecurrentPPO' else ''}Policy"
     if isinstance(name, type):
         return name
-    name = str(name)
-    return (
-        import_object(name)
-        if {".", ":"} & set(name)
-        else cls.policy_aliases[choose("policy", name, cls.policy_aliases)]
-    )
+    if not {".", ":"} & set(str(name)):
+        return cls.policy_aliases[choose("policy", name, cls.policy_aliases)]
+    if not isinstance(policy := import_object(str(name)), type):
+        raise UsageError(f"policy must name a class, not {name!r}.")
+    return policy
 
 
 def _is_small(settings: Settings, space: spaces.Space) -> bool:
-    parts = space.values() if isinstance(space, spaces.Dict) else [space]
     layers = [
         value for key, value in flatten(settings.algorithm_kwargs) if "net_arch" in key and isinstance(value, list)
     ]
     widths = [width for sizes in layers for width in sizes if isinstance(width, int)]
-    return not any(map(is_picture, parts)) and max(widths, default=0) <= _WIDEST_SMALL_LAYER
+    return not any(map(is_picture, parts(space))) and max(widths, default=0) <= _WIDEST_SMALL_LAYER
 
 
 def device(settings: Settings, space: spaces.Space) -> str:

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.algorithms import algorithm_class
-from sb3_explore.experiments.build import device
+from sb3_explore.experiments.build import channels_first, device
 from sb3_explore.experiments.environments import make_envs
 from sb3_explore.experiments.folder import FORMAT_VERSION, RunFolder
 from sb3_explore.experiments.learning import PROGRESS_OVERRIDE
@@ -72,7 +72,7 @@ def load_model(settings: Settings, venv: VecEnv, agent: bytes, normalizer: bytes
     where = device(settings, venv.observation_space)
     if normalizer is not None:
         wrapper: VecNormalize = pickle.loads(normalizer)
-        wrapper.set_venv(venv)
+        wrapper.set_venv(channels_first(venv))
         venv = wrapper
     return cls.load(io.BytesIO(agent), env=venv, device=where)
 

@@ -1,5 +1,6 @@
 """Making the environments of a run."""
 
+import math
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from sb3_explore.algorithms.vec_env import DirectVecEnv
 from sb3_explore.errors import UsageError, choose
+from sb3_explore.experiments.keywords import with_none
 from sb3_explore.lookup import import_object
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 def env_id(name: Any) -> str:
     """Return ``[MODULE:]ID`` with the id spelled as it is registered, importing the module that registers it."""
-    module, colon, name = str(name).strip().rpartition(":")
+    module, _, name = str(name).strip().rpartition(":")
     if needed := module or ("minigrid" if name.lower().startswith(("minigrid-", "babyai-")) else ""):
         try:
             import_module(needed)
@@ -30,11 +32,15 @@ def env_id(name: Any) -> str:
         versions = [known for known in gym.registry if known.rpartition("-v")[0].casefold() == name.casefold()]
         latest = max(versions, key=lambda known: parse_env_id(known)[2] or 0, default=None)
         name = latest or choose("environment", name, gym.registry)
-    return module + colon + name
+    return f"{module}:{name}" if module else name
 
 
 def reward_threshold(env: str) -> float | None:
     return gym.spec(env.rpartition(":")[2]).reward_threshold
+
+
+def parts(space: spaces.Space) -> list[spaces.Space]:
+    return list(space.values()) if isinstance(space, spaces.Dict) else [space]
 
 
 def make_envs(settings: "Settings", step_limit: int | None = None, n_envs: int | None = None) -> VecEnv:
@@ -44,7 +50,7 @@ def make_envs(settings: "Settings", step_limit: int | None = None, n_envs: int |
     """
     venv: VecEnv = DirectVecEnv([partial(_make_env, settings, step_limit)] * (n_envs or settings.n_envs))
     if settings.frame_stack > 1:
-        if not isinstance(venv.observation_space, spaces.Box | spaces.Dict):
+        if not all(isinstance(part, spaces.Box) for part in parts(venv.observation_space)):
             raise UsageError(f"frame_stack needs Box observations, not {venv.observation_space}.")
         venv = VecFrameStack(venv, settings.frame_stack)
     return venv
@@ -52,14 +58,14 @@ def make_envs(settings: "Settings", step_limit: int | None = None, n_envs: int |
 
 def _make_env(settings: "Settings", step_limit: int | None) -> gym.Env:
     try:
-        env = gym.make(settings.env, **settings.env_kwargs)
+        env = gym.make(settings.env, **with_none(settings.env_kwargs))
     except (gym.error.Error, ImportError, TypeError, ValueError, AssertionError, KeyError) as error:
         cause = str(error).partition(" was raised from")[0]
         raise UsageError(f"Cannot make {settings.env} with env_kwargs {settings.env_kwargs}: {cause}") from error
     if step_limit and not (env.spec and env.spec.max_episode_steps):
         env = gym.wrappers.TimeLimit(env, step_limit)
     # Beneath the user's wrappers, so that the return is the environment's own whatever they do to the reward.
-    env = monitor = Monitor(env)
+    env = monitor = _Monitor(env, reports=not settings.wrappers)
     for wrapper in settings.wrappers:
         env = _wrap(env, wrapper)
     if settings.wrappers:
@@ -73,8 +79,10 @@ def _wrap(env: gym.Env, wrapper: Any) -> gym.Env:
         raise UsageError(f'A wrapper is an import path, or a table with "class" and keywords, not {wrapper!r}.')
     cls = kwargs.pop("class")
     try:
-        return (cls if callable(cls) else import_object(str(cls)))(env, **kwargs)
-    except (TypeError, AssertionError) as error:
+        return (cls if callable(cls) else import_object(str(cls)))(env, **with_none(kwargs))
+    except UsageError:
+        raise
+    except (TypeError, ValueError, AssertionError) as error:
         raise UsageError(f"Cannot apply the wrapper {cls}: {error}") from error
 
 
@@ -92,6 +100,25 @@ def _flattened(env: gym.Env, name: str) -> gym.Env:
         return gym.wrappers.FlattenObservation(env)
     except (NotImplementedError, ValueError, TypeError) as error:
         raise UsageError(f"SB3 cannot read {name}'s observations, {env.observation_space}. Add a wrapper.") from error
+
+
+class _Monitor(Monitor):
+    """Stops at a reward that is not finite, which stock algorithms would learn from in silence.
+
+    :param reports: whether to put episodes in ``info``. ``RecordEpisodeStatistics`` fails if one is there already.
+    """
+
+    def __init__(self, env: gym.Env, reports: bool) -> None:
+        super().__init__(env)
+        self._reports = reports
+
+    def step(self, action: Any) -> Any:
+        result = super().step(action)
+        if not math.isfinite(self.rewards[-1]):
+            raise FloatingPointError(f"The environment returned a reward that is not finite: {self.rewards[-1]}.")
+        if not self._reports:
+            result[-1].pop("episode", None)
+        return result
 
 
 class _ReportEveryEnd(gym.Wrapper):

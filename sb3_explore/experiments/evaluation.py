@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_normalization
+from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import check_integer
-from sb3_explore.experiments.build import torch_threads
+from sb3_explore.experiments.build import normalized, torch_threads
 from sb3_explore.experiments.checkpoint import load_model, reading
 from sb3_explore.experiments.environments import make_envs
 from sb3_explore.experiments.folder import RunFolder
@@ -43,7 +43,7 @@ def play(
     """Like :func:`evaluate`, for a model in memory. The episodes start from seeds that no training run uses."""
     venv: VecEnv = make_envs(settings, STEP_LIMIT, n_envs=min(episodes, _PARALLEL_EPISODES))
     if (trained := model.get_vec_normalize_env()) is not None:
-        venv = VecNormalize(venv, training=False)
+        venv = normalized(venv, training=False)
         sync_envs_normalization(trained, venv)
     venv.seed(derive_seed(seed, stream=1))
     play_episodes: Any = evaluate_policy

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 from typing import Any
 
 from stable_baselines3.common.utils import LinearSchedule
@@ -23,15 +24,29 @@ _FRACTIONS = ("gamma", "bonus_gamma", "gae_lambda", "tau", "exploration_initial_
 _POSITIVE = ("max_grad_norm", "target_kl", "exploration_fraction")
 _LEAST_INTEGERS = {"gradient_steps": -1, "sde_sample_freq": -1, "learning_starts": 0, "verbose": 0}
 _LEAST_INTEGERS |= {"top_quantiles_to_drop_per_net": 0, "batch_size": 1, "train_freq": 1}
+_KINDS = {dict: "a table", list: "a list", bool: "true or false"}
 
 
 def _is_word(value: Any, *words: str) -> bool:
     return isinstance(value, str) and value.strip().lower() in words
 
 
+def is_none(value: Any) -> bool:
+    return value is None or _is_word(value, NONE)
+
+
+def with_none(value: Any) -> Any:
+    """Turn the word for None into None, at any depth."""
+    if isinstance(value, dict):
+        return {key: with_none(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_none(item) for item in value]
+    return None if is_none(value) else value
+
+
 def check_keyword(name: str, value: Any, default: Any) -> None:
     """Raise unless ``value`` suits a keyword with this name and default."""
-    if default is None and (value is None or _is_word(value, NONE)):
+    if default is None and is_none(value):
         return
     if name in _SCHEDULES:
         if isinstance(value, dict):
@@ -46,12 +61,13 @@ def check_keyword(name: str, value: Any, default: Any) -> None:
     elif name == "train_freq" and isinstance(value, list | tuple) and len(value) == 2:
         check_integer(name, value[0])
         choose("unit of train_freq", value[1], ("step", "episode"))
-    elif name.endswith("_kwargs") or isinstance(default, bool | list):
+    elif name == "tensorboard_log":
+        if not isinstance(value, str | os.PathLike):
+            raise UsageError(f"{name} must be a folder's name, not {value!r}.")
+    elif name.endswith("_kwargs") or type(default) in _KINDS:
         kind = dict if name.endswith("_kwargs") else type(default)
         if not isinstance(value, kind):
-            raise UsageError(
-                f"{name} must be {({dict: 'a table', list: 'a list', bool: 'true or false'})[kind]}, not {value!r}."
-            )
+            raise UsageError(f"{name} must be {_KINDS[kind]}, not {value!r}.")
     elif isinstance(default, int) or name in _LEAST_INTEGERS:
         check_integer(name, value, _LEAST_INTEGERS.get(name, 1))
     elif isinstance(default, float):
@@ -77,6 +93,10 @@ def _to_python(name: str, value: Any) -> Any:
         return _schedule(name, value) if name in _SCHEDULES else to_python(value)
     if isinstance(value, str) and name == "activation_fn" and not {".", ":"} & set(value):
         return getattr(nn, choose("activation_fn", value, nn.modules.activation.__all__))
+    if name == "net_arch":
+        if not isinstance(value, list | tuple):
+            raise UsageError(f"net_arch must be a list of widths, such as [64, 64], not {value!r}.")
+        return [width if isinstance(width, dict) else check_integer("A width in net_arch", width) for width in value]
     if isinstance(value, str) and name.endswith(("_class", "_fn")):
         return import_object(value)
     if name == "train_freq" and isinstance(value, list):

@@ -6,6 +6,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_explore.errors import UsageError
 from sb3_explore.experiments.build import torch_threads
 from sb3_explore.experiments.scores import Scoreboard
 from sb3_explore.experiments.settings import Settings
@@ -13,6 +14,12 @@ from sb3_explore.experiments.settings import Settings
 #: The attribute that :func:`learn` puts on a model meanwhile. Leave it out when saving.
 PROGRESS_OVERRIDE = "_update_current_progress_remaining"
 _NO_STEP_LIMIT = 10**15
+# Stock algorithms find out when torch refuses to make a distribution of NaNs.
+_SIGNS_OF_DIVERGENCE = ("invalid values", "`nan`", "std >= 0")
+DIVERGED = (
+    "The policy holds or gives NaN. Either the environment returned such an observation, "
+    "or training has diverged and needs a lower learning_rate."
+)
 
 
 def is_finished(settings: Settings, board: Scoreboard, timesteps: int) -> bool:
@@ -61,5 +68,11 @@ def learn(
                 reset_num_timesteps=model.num_timesteps == 0,
                 **kwargs,
             )
+    except (ValueError, RuntimeError) as error:
+        if "before the end of the first episode" in str(error):
+            raise UsageError("HerReplayBuffer needs learning_starts above an episode's length times n_envs.") from error
+        if not isinstance(error, UsageError) and any(sign in str(error) for sign in _SIGNS_OF_DIVERGENCE):
+            raise FloatingPointError(DIVERGED) from error
+        raise
     finally:
         del vars(model)[PROGRESS_OVERRIDE]

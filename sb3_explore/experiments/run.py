@@ -17,7 +17,7 @@ from sb3_explore.experiments.build import make_bonus_callback, make_model
 from sb3_explore.experiments.checkpoint import load_checkpoint, save_checkpoint
 from sb3_explore.experiments.figures.callback import FigureCallback
 from sb3_explore.experiments.folder import EpisodeWriter, RunFolder
-from sb3_explore.experiments.learning import is_finished, learn
+from sb3_explore.experiments.learning import DIVERGED, is_finished, learn
 from sb3_explore.experiments.progress import ProgressBar
 from sb3_explore.experiments.scores import Scoreboard, mountain_car_score
 from sb3_explore.experiments.settings import Settings
@@ -53,6 +53,7 @@ def train(
             raise UsageError(f"{folder.checkpoint} is missing, and starting again would overwrite the run's results.")
         model = make_model(settings)
     assert model.env is not None
+    has_claimed = False
     try:
         # Whatever can fail does so before the folder is touched.
         if (bonus_callback := make_bonus_callback(settings)) is not None:
@@ -60,6 +61,7 @@ def train(
         figures.init_callback(model)
         if not resume:
             folder.claim(figures.paths)
+            has_claimed = True
         if not is_finished(settings, board, model.num_timesteps):
             write_table(folder.config, config)
         with folder.writing_episodes(board) as writer, _deferred_interrupt() as interrupted:
@@ -76,6 +78,11 @@ def train(
                     if bar is not None:
                         bar.close()
             keeper.save()
+    except Exception:
+        # Otherwise the same command, with its mistake put right, would find the folder taken.
+        if has_claimed and not len(board) and not folder.checkpoint.exists():
+            folder.release()
+        raise
     finally:
         model.env.close()
     if interrupted.is_set():
@@ -150,6 +157,9 @@ class _KeepFolder(BaseCallback):
             self.save()
 
     def save(self) -> None:
+        # An agent that takes an argmax plays on with NaN weights, which must not replace a sound checkpoint.
+        if not all(weights.isfinite().all() for weights in self.model.policy.parameters()):
+            raise FloatingPointError(DIVERGED)
         save_checkpoint(self._folder, self.model, self._board, self._figures.state_dict())
         self._folder.write_summary(summarise(self._settings, self._board, self.model.num_timesteps))
         self._saved_at = len(self._board)

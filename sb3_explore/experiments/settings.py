@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, fields
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+
 from sb3_explore.bonuses.names import BONUSES, canonical_name
 from sb3_explore.errors import UsageError, check_integer, check_number, unknown
 from sb3_explore.experiments.algorithms import algorithm_class, algorithm_name
 from sb3_explore.experiments.environments import env_id, reward_threshold
-from sb3_explore.experiments.keywords import check_keyword, plain_defaults
+from sb3_explore.experiments.keywords import check_keyword, is_none, plain_defaults, to_python
 from sb3_explore.experiments.presets import find_preset
 from sb3_explore.experiments.tables import NONE, Table, merge
 from sb3_explore.lookup import keywords
@@ -71,7 +73,7 @@ class Settings:
 
         own = {item.name: item for item in fields(cls) if item.name != "algorithm_kwargs"}
         values = {key: table.pop(key) for key in own if key in table}
-        values = {key: None if own[key].default is None and value == NONE else value for key, value in values.items()}
+        values = {key: None if own[key].default is None and is_none(value) else value for key, value in values.items()}
         settings = cls(**values, algorithm_kwargs=table)
         if settings.episodes is None and settings.timesteps is None:
             settings.timesteps = DEFAULT_TIMESTEPS
@@ -92,7 +94,7 @@ class Settings:
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name))
         kinds = {"stop_when_solved": False, "normalize": False, "live": False, "reward_coef": 1.0, "wrappers": []}
-        for name, default in (kinds | {"bonus_coef": None, "env_kwargs": None, "bonus_kwargs": None}).items():
+        for name, default in (kinds | {"bonus_coef": None, "env_kwargs": {}, "bonus_kwargs": {}}).items():
             check_keyword(name, getattr(self, name), default)
         if self.figure is not None:
             self.figure = str(self.figure)
@@ -101,9 +103,15 @@ class Settings:
         known = self._algorithm_keywords()
         for name, value in self.algorithm_kwargs.items():
             if name not in known:
-                own = [item.name for item in fields(self) if item.name != "algorithm_kwargs"]
-                raise unknown(f"setting for {self.algorithm}", name, [*known, *own])
+                raise unknown(f"setting for {self.algorithm}", name, self.names())
             check_keyword(name, value, known[name].default)
+        train_freq = to_python({"train_freq": self.algorithm_kwargs.get("train_freq")})["train_freq"]
+        if self.n_envs > 1 and isinstance(train_freq, tuple) and train_freq[1] == "episode":
+            raise UsageError(f"A train_freq in episodes needs n_envs = 1, not {self.n_envs}.")
+
+    def names(self) -> list[str]:
+        """Return every top-level setting that this algorithm takes."""
+        return [*self._algorithm_keywords(), *(item.name for item in fields(self) if item.name != "algorithm_kwargs")]
 
     def _algorithm_keywords(self) -> Table:
         taken = {*_SET_BY_THE_RUN, *(item.name for item in fields(self))}
@@ -130,9 +138,7 @@ class Settings:
 
 
 def _exploration_name(name: Any) -> str:
-    if name is None or str(name).strip().lower() == NONE:
-        return NONE
-    return canonical_name(str(name))
+    return NONE if is_none(name) else canonical_name(str(name))
 
 
 def _plain(value: Any) -> Any:
@@ -141,6 +147,10 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, PurePath):
+        return str(value)
     if isinstance(value, type):
         return f"{value.__module__}:{value.__qualname__}"
     if value is None or isinstance(value, int | float | str):

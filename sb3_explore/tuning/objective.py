@@ -7,8 +7,9 @@ from typing import Any
 
 import optuna
 
-from sb3_explore.errors import UsageError, check_integer
+from sb3_explore.errors import UsageError, check_integer, unknown
 from sb3_explore.experiments.build import make_bonus_callback, make_model
+from sb3_explore.experiments.keywords import check_keyword
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.tables import NONE, Table, differences, flatten, merge, nest
 from sb3_explore.tuning.cost import REPORTS, budget, has_target, run_cost
@@ -20,6 +21,8 @@ FIRST_TUNING_SEED = 1_000_000
 FIRST_FINALIST_SEED = 2_000_000
 _DEFINITION = "sb3_explore:definition"
 _NOT_THE_OBJECTIVE = ("seed", "stop_when_solved", "threads", "device", "live", "figure", "verbose")
+# A run of a trial ignores these, or its cost is measured in them.
+_NOT_SEARCHABLE = ("seed", "stop_when_solved", "episodes", "timesteps", "target_return", "target_length")
 
 
 class Objective:
@@ -44,15 +47,22 @@ class Objective:
     ) -> None:
         self.base = Settings.resolve(*layers, **settings)
         self.seeds = check_integer("seeds", seeds, 1, 1000)
-        given = dict(flatten(merge(*layers, settings)))
+        check_keyword("default_search", default_search, default=True)
+        given = merge(*layers, settings)
         space = default_space(self.base.algorithm, self.base.exploration) if default_search else {}
         # A whole run's settings file, such as best.toml, is a place to start from. It does not fix everything.
-        space = {name: entry for name, entry in space.items() if name not in given or given.get("preset") is False}
-        space |= dict(entries(search or {}))
+        fixed = [] if given.get("preset") is False else [f"{name}." for name, _ in flatten(given)]
+        # By prefix, since a schedule gives learning_rate as learning_rate.start and learning_rate.end.
+        space = {name: entry for name, entry in space.items() if not any(key.startswith(f"{name}.") for key in fixed)}
+        for name, entry in entries(search or {}):
+            if (first := name.partition(".")[0]) not in self.base.names():
+                raise unknown(f"setting for {self.base.algorithm} under search", first, self.base.names())
+            if name in _NOT_SEARCHABLE:
+                raise UsageError(f"{name} cannot be searched: every trial must be judged in the same way.")
+            space[name] = entry
         self.space = SearchSpace({name: entry for name, entry in space.items() if entry not in (False, NONE)})
         for extreme in self.space.extremes():
-            self._with(extreme)
-        self._try_out(self._with({name: value for extreme in self.space.extremes() for name, value in extreme.items()}))
+            self._try_out(self._with(extreme))
 
     def _with(self, dotted: Table) -> Settings:
         return Settings.resolve(self.base.to_table(), nest(dotted))
@@ -60,8 +70,11 @@ class Objective:
     @staticmethod
     def _try_out(settings: Settings) -> None:
         model = make_model(settings)
-        make_bonus_callback(settings)
-        model.env.close()  # type: ignore[union-attr]
+        try:
+            if (callback := make_bonus_callback(settings)) is not None:
+                callback.connect(model)
+        finally:
+            model.env.close()  # type: ignore[union-attr]
 
     def settings(self, params: Mapping[str, Any]) -> Settings:
         """Return the settings of the trial with these ``params``."""
@@ -97,10 +110,8 @@ class Objective:
         for index in range(self.seeds):
             try:
                 costs.append(run_cost(settings, FIRST_TUNING_SEED + index, partial(self._report, trial, sign, costs)))
-            except (FloatingPointError, ValueError, RuntimeError) as error:
-                if not has_diverged(error):
-                    raise
-                trial.set_user_attr("diverged", True)
+            except FloatingPointError as error:
+                trial.set_user_attr("diverged", str(error))
                 raise optuna.TrialPruned("It diverged.") from error
             trial.set_user_attr("costs", costs)
         return sign * sum(costs) / len(costs)
@@ -114,11 +125,3 @@ class Objective:
         trial.report(sign * sum(costs) / len(costs), step)
         if step < self.seeds * REPORTS - 1 and trial.should_prune():
             raise optuna.TrialPruned
-
-
-def has_diverged(error: Exception) -> bool:
-    """Stock algorithms find out when torch refuses to make a distribution of NaNs."""
-    return isinstance(error, FloatingPointError) or (
-        not isinstance(error, UsageError)
-        and any(sign in str(error) for sign in ("invalid values", "`nan`", "std >= 0"))
-    )

@@ -11,6 +11,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from sb3_explore.errors import UsageError, check_number, unknown
 from sb3_explore.experiments.algorithms import ON_POLICY
+from sb3_explore.experiments.keywords import check_keyword
 from sb3_explore.experiments.tables import NONE, Table, merge
 
 _RANGE_KEYS = ("low", "high", "log", "step")
@@ -73,11 +74,10 @@ class SearchSpace:
         return params
 
     def extremes(self) -> Iterator[Table]:
-        """Yield every choice and every end of a range, one setting at a time."""
-        for name, entry in self.table.items():
-            yield from (
-                {name: value} for value in (entry if isinstance(entry, list) else (entry["low"], entry["high"]))
-            )
+        """Yield a few trials' settings, which between them hold every choice and every end of a range."""
+        ends = {name: e if isinstance(e, list) else (e["low"], e["high"]) for name, e in self.table.items()}
+        for index in range(max(map(len, ends.values()))):
+            yield {name: values[min(index, len(values) - 1)] for name, values in ends.items()}
 
 
 def _label(choice: Any) -> Any:
@@ -94,6 +94,7 @@ def _distribution(name: str, entry: Any) -> BaseDistribution:
         raise unknown(f"part of search.{name}", key, _RANGE_KEYS)
     for key in ("low", "high"):
         check_number(f"search.{name}.{key}", entry.get(key))
+    check_keyword(f"search.{name}.log", entry.get("log", False), default=False)
     is_whole = all(isinstance(entry.get(key, 1), int) for key in ("low", "high", "step"))
     try:
         return IntDistribution(**entry) if is_whole else FloatDistribution(**entry)

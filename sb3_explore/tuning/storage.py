@@ -34,7 +34,7 @@ def open_study(url: str, name: str, grace_period: int) -> optuna.Study:
             raise UsageError(
                 f"The driver for {without_passwords(url)} is not installed. For PostgreSQL, install the postgres extra."
             ) from None
-        except (SQLAlchemyError, optuna.exceptions.OptunaError, RuntimeError) as error:
+        except (SQLAlchemyError, optuna.exceptions.OptunaError, RuntimeError, ValueError) as error:
             # Two commands that create one database at the same moment trip over each other's tables, so try again.
             cause = str(getattr(error, "orig", None) or error.__cause__ or error).partition("\n")[0]
     else:

@@ -17,13 +17,14 @@ from sqlalchemy import URL
 
 from sb3_explore.errors import UsageError, check_integer
 from sb3_explore.experiments.settings import Settings
-from sb3_explore.experiments.tables import nest, read_table, write_table
+from sb3_explore.experiments.tables import flatten, nest, read_table, write_table
 from sb3_explore.tuning import report
 from sb3_explore.tuning.cost import has_target, run_cost
-from sb3_explore.tuning.objective import FIRST_FINALIST_SEED, Objective, has_diverged
+from sb3_explore.tuning.objective import FIRST_FINALIST_SEED, Objective
 from sb3_explore.tuning.workers import Worker, run_in_child
 
 MAX_WORKERS = 256
+_FILES = ("study.toml", "best.toml", "trials.csv", "history.png", "importance.png")
 # Not threads, which would share torch's and NumPy's random state; not forks, which would share a connection.
 _PROCESSES = multiprocessing.get_context("spawn")
 
@@ -70,17 +71,24 @@ def tune(
     check_integer("workers", workers, 1, MAX_WORKERS)
     check_integer("grace_period", grace_period, 2)
     folder = Path(out)
-    name = study_name or default_name(objective.base)
+    name = str(study_name or default_name(objective.base))
     definition = objective.base.to_table() | {
         "tune": options | {"seeds": objective.seeds, "default_search": False, "study_name": name},
         "search": nest(objective.space.table),
     }
     _check_folder(folder, name)
-    if storage is None:
+    try:
         folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot keep a study in {folder}: {error.strerror}.") from error
+    if storage is None:
         storage = URL.create("sqlite", database=str(folder.resolve() / "study.db")).render_as_string()
     worker = Worker(objective, storage, name, trials, grace_period, verbose)
     study = worker.open()
+    if (folder / "trials.csv").exists() and not study.trials:
+        raise UsageError(
+            f"{folder} holds the results of trials that this storage lacks. Pass their --storage, or another --out."
+        )
     objective.check_study(study)
     write_table(folder / "study.toml", definition)
     if not study.trials:
@@ -93,20 +101,24 @@ def tune(
     report.draw_importance(study, folder / "importance.png")
     number = min(results, key=lambda number: fmean(results[number]), default=None)
     if number is None:
-        raise FloatingPointError("Every trial diverged, so there is no winner. Lower the range of learning_rate.")
+        causes = [trial.user_attrs["diverged"] for trial in study.trials if "diverged" in trial.user_attrs]
+        if causes and not study.get_trials(states=[TrialState.COMPLETE]):
+            raise FloatingPointError(f"Every trial diverged, so there is no winner. {causes[-1]}")
+        raise UsageError("No trial ended an episode on every seed, so there is no winner. Raise --timesteps.")
     settings = replace(objective.settings(study.trials[number].params), seed=0, stop_when_solved=False)
     write_table(folder / "best.toml", settings.to_table())
     return Winner(number, settings, results[number])
 
 
 def _check_folder(folder: Path, name: str) -> None:
-    if folder.is_file():
-        raise UsageError(f"{folder} is a file, not a folder.")
-    if (folder / "study.toml").exists():
-        if (other := read_table(folder / "study.toml").get("tune", {}).get("study_name", name)) != name:
+    """Raise if the study would overwrite files that are not its own."""
+    stored = dict(flatten(read_table(folder / "study.toml"))) if (folder / "study.toml").exists() else {}
+    # Every study.toml that tune writes has both. One that a user typed seldom does.
+    if stored.get("preset") is False and "tune.study_name" in stored:
+        if (other := str(stored["tune.study_name"])) != name:
             raise UsageError(f"{folder} holds the results of another study, {other!r}. Choose another --out.")
-    elif (folder / "best.toml").exists():
-        raise UsageError(f"{folder} already holds a best.toml from elsewhere. Choose another --out.")
+    elif taken := next((file for file in _FILES if (folder / file).exists()), None):
+        raise UsageError(f"{folder} already holds a {taken} from elsewhere. Choose another --out.")
 
 
 def _run_workers(worker: Worker, count: int) -> None:
@@ -129,7 +141,7 @@ def _rerun_finalists(
     study: optuna.Study, objective: Objective, count: int, seeds: int, workers: int, verbose: bool
 ) -> dict[int, list[float]]:
     """Return each finalist's costs on fresh seeds. They are kept in the study, so a resumed one does not rerun them."""
-    complete = study.get_trials(states=[TrialState.COMPLETE])
+    complete = [trial for trial in study.get_trials(states=[TrialState.COMPLETE]) if trial.value != math.inf]
     best = sorted(complete, key=lambda trial: trial.values)[:count]
     keys = {(t.number, seed): f"finalist:{t.number}:{seed}" for t in best for seed in range(seeds)}
     settings = {trial.number: objective.settings(trial.params) for trial in best}
@@ -153,7 +165,5 @@ def _rerun_finalists(
 def _finalist_cost(settings: Settings, seed: int) -> float:
     try:
         return run_cost(settings, FIRST_FINALIST_SEED + seed)
-    except (FloatingPointError, ValueError, RuntimeError) as error:
-        if has_diverged(error):
-            return math.inf
-        raise
+    except FloatingPointError:
+        return math.inf

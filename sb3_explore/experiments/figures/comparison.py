@@ -22,6 +22,8 @@ _NOT_THE_EXPERIMENT = (
     "figure",
     "live",
     "threads",
+    "device",
+    "verbose",
     "episodes",
     "timesteps",
     "stop_when_solved",

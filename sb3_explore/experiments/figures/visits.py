@@ -37,7 +37,7 @@ class VisitMap:
             self.labels = ["projection 1", "projection 2"]
             axes = [(np.nan, np.nan, CELLS)] * 2
         else:
-            if dimensions is not None and np.shape(dimensions) != (2,):
+            if dimensions is not None and np.array(dimensions, dtype=object).shape != (2,):
                 raise UsageError(f"The figure needs two dimensions, not {dimensions!r}.")
             chosen = range(min(size, 2)) if dimensions is None else dimensions
             self._dimensions = [check_integer("A dimension of the figure", index, 0, size - 1) for index in chosen]
