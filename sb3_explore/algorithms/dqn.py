@@ -1,6 +1,7 @@
 """DQN whose bonus is scored when a batch is sampled."""
 
 import io
+import math
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -154,6 +155,8 @@ class BonusDQN(BonusAlgorithm, DQN):
             if self.target_update_unit == "gradient_step" and self._n_updates % self.target_update_interval == 0:
                 polyak_update(self.q_net.parameters(), self.q_net_target.parameters(), self.tau)
                 polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
+        if not math.isfinite(sum(losses)):  # Huber's gradient stays finite even so
+            raise FloatingPointError("The loss is infinite. The environment may have returned an infinite reward.")
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", sum(losses) / max(len(losses), 1))
 
