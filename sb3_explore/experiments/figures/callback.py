@@ -22,7 +22,7 @@ from sb3_explore.experiments.scores import Scoreboard
 from sb3_explore.features.spaces import rows_at_once
 
 # After drawing a live frame, train for this many times as long.
-_TRAINING_OVER_DRAWING = 25
+_TRAINING_OVER_DRAWING = 20
 _SECONDS_BETWEEN_EVENTS = 0.1
 
 
@@ -88,7 +88,7 @@ class FigureCallback(BaseCallback):
         self._recorder = Recorder(self.training_env, None, self.model._last_obs)
         self._saved_at = len(self.scoreboard)
         self._open(self.live)
-        self._next_frame = self._next_events = 0.0
+        self._next_frame = self._next_events = self._frame_seconds = 0.0
 
     def _open(self, live: bool) -> None:
         self.close()
@@ -120,7 +120,9 @@ class FigureCallback(BaseCallback):
             for sheet in self._sheets:
                 if sheet.has_window:
                     sheet.draw()
-            self._next_frame = now + _TRAINING_OVER_DRAWING * (time.monotonic() - now)
+            # The cheaper of the last two, or one frame that drew its axes anew would freeze the windows for long.
+            previous, self._frame_seconds = self._frame_seconds, time.monotonic() - now
+            self._next_frame = now + _TRAINING_OVER_DRAWING * min(previous, self._frame_seconds)
         for sheet in self._sheets:
             sheet.attend()
         self._next_events = now + _SECONDS_BETWEEN_EVENTS

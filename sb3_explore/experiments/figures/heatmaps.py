@@ -56,6 +56,12 @@ class HeatmapFigure(Sheet):
         images: list[Any] = self.moving
         for image, grid in zip(images, grids, strict=True):
             low, high = _decades(grid)
+            if self.has_window:
+                # A new scale means drawing the axes again, so a live one keeps a decade to spare and moves seldom.
+                old_low, old_high = image.get_clim()
+                spare = (low, high * 10) if grid is grids[0] else (low / 10, high)
+                fits = old_low <= low and high <= old_high and high / low * 1000 >= old_high / old_low
+                low, high = (old_low, old_high) if fits else spare
             image.set_data(np.maximum(grid.T, low))
             image.set_extent((left, left + width, bottom, bottom + height))
             if image.get_clim() != (low, high):

@@ -25,7 +25,7 @@ class ReturnFigure(Sheet):
         super().__init__((8, 4.4), live)
         self._board = board
         name, _, target = judged_values(board)
-        self._axes = axes = self.figure.add_axes((0.1, 0.19, 0.87, 0.73), xlabel="episode", ylabel=name)
+        self._axes = axes = self.figure.add_axes((0.11, 0.19, 0.86, 0.73), xlabel="episode", ylabel=name)
         axes.set_title(title, parse_math=False)
         (self._dots,) = axes.plot([], [], ".", markersize=3, alpha=0.5, label="each episode")
         (self._average,) = axes.plot([], [], linewidth=2, label=f"mean of the last {WINDOW}")
@@ -43,6 +43,6 @@ class ReturnFigure(Sheet):
         ticks = MaxNLocator(6).tick_values(min(shown), max(shown) + (min(shown) == max(shown)))
         margin = 0.03 * (ticks[-1] - ticks[0])
         self._axes.set_ylim(ticks[0] - margin, ticks[-1] + margin)
-        decade = 10 ** int(np.log10(max(len(values), 10)))
+        decade = 10 ** int(np.log10(max(len(values), WINDOW if self.has_window else 10)))
         self._axes.set_xlim(0, next(step * decade for step in (2, 3, 4, 6, 8, 10) if step * decade >= len(values)))
         super().draw()
