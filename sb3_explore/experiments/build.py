@@ -68,8 +68,9 @@ def make_model(settings: Settings) -> BaseAlgorithm:
     try:
         if settings.normalize:
             venv = normalized(venv, gamma=kwargs.get("gamma", 0.99))
-        # SB3 seeds environment i with seed + i, so runs with neighbouring seeds would share streams.
-        return cls(policy, venv, seed=derive_seed(settings.seed, stream=0), **kwargs)
+        with torch_threads(settings, venv):  # orthogonal weights round differently on other thread counts
+            # SB3 seeds environment i with seed + i, so runs with neighbouring seeds would share streams.
+            return cls(policy, venv, seed=derive_seed(settings.seed, stream=0), **kwargs)
     except UsageError:
         raise
     except (AssertionError, TypeError, ValueError, RuntimeError, MemoryError) as error:

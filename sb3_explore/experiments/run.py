@@ -13,7 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_explore import __version__
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.algorithms import ON_POLICY
-from sb3_explore.experiments.build import make_bonus_callback, make_model
+from sb3_explore.experiments.build import make_bonus_callback, make_model, torch_threads
 from sb3_explore.experiments.checkpoint import load_checkpoint, save_checkpoint
 from sb3_explore.experiments.figures.callback import FigureCallback
 from sb3_explore.experiments.folder import EpisodeWriter, RunFolder
@@ -57,7 +57,8 @@ def train(
     try:
         # Whatever can fail does so before the folder is touched.
         if (bonus_callback := make_bonus_callback(settings)) is not None:
-            bonus_callback.connect(model)
+            with torch_threads(settings, model.env):
+                bonus_callback.connect(model)
         figures.init_callback(model)
         if not resume:
             folder.claim(figures.paths)

@@ -67,3 +67,11 @@ def test_sparse_mountain_car_moves_as_the_original_and_pays_only_at_the_goal():
         rewards.append(reward)
     assert rewards == [0] * (len(rewards) - 1) + [1]
     assert sparse.spec.max_episode_steps == 200
+
+
+def test_the_first_weights_do_not_depend_on_the_machines_cores():
+    weights = []
+    for threads in (2, 1):
+        th.set_num_threads(threads)
+        weights.append(from_preset("DQN", "rnd").bonus.networks.state_dict())
+    th.testing.assert_close(*weights, rtol=0, atol=0)

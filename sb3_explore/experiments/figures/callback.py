@@ -88,7 +88,7 @@ class FigureCallback(BaseCallback):
         self._recorder = Recorder(self.training_env, None, self.model._last_obs)
         self._saved_at = len(self.scoreboard)
         self._open(self.live)
-        self._next_frame = self._next_events = self._frame_seconds = 0.0
+        self._next_frame = self._next_events = 0.0
 
     def _open(self, live: bool) -> None:
         self.close()
@@ -117,12 +117,12 @@ class FigureCallback(BaseCallback):
     def _show(self, now: float) -> None:
         if now >= self._next_frame:
             self.count_visits()
-            for sheet in self._sheets:
-                if sheet.has_window:
-                    sheet.draw()
-            # The cheaper of the last two, or one frame that drew its axes anew would freeze the windows for long.
-            previous, self._frame_seconds = self._frame_seconds, time.monotonic() - now
-            self._next_frame = now + _TRAINING_OVER_DRAWING * min(previous, self._frame_seconds)
+            shown = [sheet for sheet in self._sheets if sheet.has_window]
+            for sheet in shown:
+                sheet.draw()
+            # Axes are slow to draw but seldom change. Making up for them would freeze the windows for long.
+            seconds = time.monotonic() - now - sum(sheet.seconds_on_axes for sheet in shown)
+            self._next_frame = time.monotonic() + _TRAINING_OVER_DRAWING * seconds
         for sheet in self._sheets:
             sheet.attend()
         self._next_events = now + _SECONDS_BETWEEN_EVENTS

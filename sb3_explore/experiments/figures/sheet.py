@@ -1,5 +1,6 @@
 """A figure that is cheap to draw again, in a window or without one."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ class Sheet:
     def __init__(self, size: tuple[float, float], live: bool) -> None:
         #: The artists that change between drawings.
         self.moving: list[Artist] = []
+        #: What the latest drawing spent on everything else.
+        self.seconds_on_axes = 0.0
         self._background: Any = None
         self._background_key: Any = None
         self.has_window = False
@@ -45,6 +48,7 @@ class Sheet:
             self._had_window, self._background_key = False, None
         canvas: Any = self.figure.canvas
         key = [self.figure.bbox.bounds, *((axes.viewLim.bounds, axes.bbox.bounds) for axes in self.figure.axes)]
+        started = time.monotonic()
         if key != self._background_key:
             for artist in self.moving:
                 artist.set_visible(False)
@@ -52,6 +56,7 @@ class Sheet:
             self._background, self._background_key = canvas.copy_from_bbox(self.figure.bbox), key
             for artist in self.moving:
                 artist.set_visible(True)
+        self.seconds_on_axes = time.monotonic() - started
         canvas.restore_region(self._background)
         for artist in self.moving:
             self.figure.draw_artist(artist)
