@@ -38,7 +38,7 @@ def read_runs(name: str) -> list[Run]:
 
 def episodes_to_solve(runs: list[Run], budget: float = np.inf) -> list[str]:
     """Return the solved count, then the median and both quartiles, each with its 95% bootstrap interval."""
-    episodes = np.array([run.board.solved_at or np.inf for run in runs])
+    episodes = np.array([run.board.solved_at or np.inf for run in runs], dtype=float)
     episodes[episodes > budget] = np.inf
     resampled = np.random.default_rng(0).choice(episodes, (RESAMPLES, len(episodes)))
     cells = [f"{np.isfinite(episodes).sum()} of {len(runs)}"]
@@ -114,7 +114,7 @@ def draw(prefix: str, file_name: str, whole_budget_only: bool) -> None:
             ]
         draw_curves(axes, experiments)
         axes.set(title=algorithm, xscale="log", xlim=(10, None))
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, loc="lower right" if whole_budget_only else "upper right", borderaxespad=1.5)
         axes.label_outer()
     figure.savefig(ROOT / "docs" / "figures" / file_name, dpi=100)
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -32,6 +33,8 @@ def start(*arguments, **options):
     """Start the command in a process of its own."""
     command = [sys.executable, "-m", "sb3_explore", *map(str, arguments)]
     environment = os.environ | options.pop("env", {})
+    # A test run in the background ignores Ctrl-C, and its children would too.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     )
