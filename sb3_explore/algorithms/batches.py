@@ -1,4 +1,4 @@
-"""Fetching many minibatches in one call, which costs little more than fetching one."""
+"""Cutting one large sample into minibatches, which costs less than fetching each."""
 
 from collections.abc import Iterator
 from typing import Any

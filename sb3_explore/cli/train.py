@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     elif {key for layer in layers for key in layer} <= {"seed", "figure"}:
         layers.append({"stop_when_solved": True})
     settings = Settings.resolve(*layers)
-    out = args.out or new_folder(f"{settings.algorithm}-{settings.exploration}-{settings.env}-seed{settings.seed}")
+    out = args.out or new_folder(f"{settings.name}-seed{settings.seed}")
     try:
         summary = train(settings, out, args.resume, progress_bar=True)
     except KeyboardInterrupt:
@@ -45,8 +44,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"Files in {out}: {', '.join(sorted(file.name for file in out.iterdir() if file.name[0] != '.'))}")
 
 
-def new_folder(name: str) -> Path:
-    stem = re.sub(r"[^\w.-]", "_", name)
+def new_folder(stem: str) -> Path:
     paths = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
     return next(path for path in paths if not path.exists())
 

@@ -40,11 +40,11 @@ def run(args: argparse.Namespace) -> None:
         raise unknown("setting under tune", key, known)
 
     from sb3_explore.tuning import Objective, tune
-    from sb3_explore.tuning.study import cost_name, default_name
+    from sb3_explore.tuning.study import cost_name
 
     own = {key: options.pop(key) for key in _OF_THE_OBJECTIVE if key in options}
     objective = Objective(*layers, search=tables.get("search"), **own)
-    out = args.out or Path("runs", f"tune-{default_name(objective.base)}")
+    out = args.out or Path("runs", f"tune-{objective.base.name}")
     try:
         winner = tune(objective, out, storage=args.storage, verbose=True, **options)
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """Everything that defines one run."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import PurePath
@@ -112,6 +113,11 @@ class Settings:
     def names(self) -> list[str]:
         """Return every top-level setting that this algorithm takes."""
         return [*self._algorithm_keywords(), *(item.name for item in fields(self) if item.name != "algorithm_kwargs")]
+
+    @property
+    def name(self) -> str:
+        """The algorithm, bonus and environment, in characters that suit a folder's name."""
+        return re.sub(r"[^\w.-]", "_", f"{self.algorithm}-{self.exploration}-{self.env}")
 
     def _algorithm_keywords(self) -> Table:
         taken = {*_SET_BY_THE_RUN, *(item.name for item in fields(self))}

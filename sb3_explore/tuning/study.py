@@ -3,7 +3,6 @@
 import math
 import multiprocessing
 import os
-import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -37,10 +36,6 @@ class Winner:
     costs: list[float]
 
 
-def default_name(settings: Settings) -> str:
-    return re.sub(r"[^\w.-]", "_", f"{settings.algorithm}-{settings.exploration}-{settings.env}")
-
-
 def cost_name(settings: Settings) -> str:
     if not has_target(settings):
         return "minus the mean return"
@@ -71,7 +66,7 @@ def tune(
     check_integer("workers", workers, 1, MAX_WORKERS)
     check_integer("grace_period", grace_period, 2)
     folder = Path(out)
-    name = str(study_name or default_name(objective.base))
+    name = str(study_name or objective.base.name)
     definition = objective.base.to_table() | {
         "tune": options | {"seeds": objective.seeds, "default_search": False, "study_name": name},
         "search": nest(objective.space.table),
