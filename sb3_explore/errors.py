@@ -7,6 +7,8 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
+MAX_ENTRIES = 100_000_000
+
 
 class UsageError(ValueError):
     """The caller asked for something that cannot be done. The command line prints it and exits 2."""
@@ -45,10 +47,24 @@ def check_number(
 
 
 def check_integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
-    """Return ``value`` if it is a whole number within [low, high]."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+    """Return ``value`` as an int if it is a whole number within [low, high]. 1e6 is one, so use what is returned."""
+    is_whole = isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer())
+    if isinstance(value, bool) or not is_whole or not low <= int(value) <= high:
         raise UsageError(f"{name} must be a whole number{_describe_range(low, high, False)}, not {value!r}.")
     return int(value)
+
+
+def check_bool(name: str, value: Any) -> bool:
+    """Return ``value`` if it is true or false. Text is refused, since Python takes "no" for true."""
+    if isinstance(value, str) or value not in (True, False):
+        raise UsageError(f"{name} must be true or false, not {value!r}.")
+    return bool(value)
+
+
+def check_size(name: str, *lengths: int, limit: int = MAX_ENTRIES) -> None:
+    """Refuse an array with these axes before it is allocated."""
+    if math.prod(int(length) for length in lengths) > limit:
+        raise UsageError(f"{name} is {' × '.join(f'{n:,}' for n in lengths)}, past the limit of {limit:,} entries.")
 
 
 def _describe_range(low: float, high: float, above: bool) -> str:

@@ -5,6 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from sb3_explore.errors import UsageError
+
+
+def check_format_version(source: object, version: int, newest: int) -> None:
+    """Refuse what a later release stored."""
+    if version > newest:
+        raise UsageError(f"{source} has format version {version}. Upgrade sb3-explore to open it.")
+
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:

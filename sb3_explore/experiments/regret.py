@@ -12,12 +12,19 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-from sb3_explore.errors import UsageError, check_integer, choose, unknown
+from sb3_explore.errors import UsageError, check_integer, check_size, choose, unknown
 from sb3_explore.files import replacing
-from sb3_explore.tabular import UCBVI, EpsilonGreedy, FiniteMDP, LinearMDP, LinUCBVI, PolicyUCB, PosteriorSampling
-from sb3_explore.tabular.agent import EpisodicAgent
-from sb3_explore.tabular.checks import check_size
-from sb3_explore.tabular.mdp import why_no_model
+from sb3_explore.tabular import (
+    UCBVI,
+    EpisodicAgent,
+    EpsilonGreedy,
+    FiniteMDP,
+    LinearMDP,
+    LinUCBVI,
+    PolicyUCB,
+    PosteriorSampling,
+    why_no_model,
+)
 
 AGENTS: dict[str, type[EpisodicAgent]] = {
     "ucbvi": UCBVI,

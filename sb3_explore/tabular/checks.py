@@ -1,14 +1,12 @@
 """Checks on the arrays and sizes that describe a finite problem."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from sb3_explore.errors import UsageError, check_integer, check_number
+from sb3_explore.errors import UsageError, check_integer, check_number, check_size
 
 MAX_HORIZON = 100_000
-MAX_TABLE = 100_000_000  # entries in an array that every episode rebuilds
 MAX_TRANSITIONS = 500_000_000  # entries in a dense transition array
 TOLERANCE = 1e-6  # leaves room for float32
 
@@ -16,12 +14,6 @@ TOLERANCE = 1e-6  # leaves room for float32
 def check_horizon(horizon: Any) -> int:
     """Return ``horizon`` if it is a whole number within the limit."""
     return check_integer("horizon", horizon, high=MAX_HORIZON)
-
-
-def check_size(name: str, *lengths: int, limit: int = MAX_TABLE) -> None:
-    """Refuse an array with these axes before it is allocated."""
-    if math.prod(int(length) for length in lengths) > limit:
-        raise UsageError(f"{name} is {' × '.join(f'{n:,}' for n in lengths)}, past the limit of {limit:,} entries.")
 
 
 def as_finite_array(name: str, values: Any) -> np.ndarray:
