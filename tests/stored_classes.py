@@ -1,0 +1,29 @@
+"""A user's own classes, which the stored models in the fixtures name. They must not move."""
+
+import numpy as np
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+from sb3_explore import Bonus
+
+
+class Tally(Bonus):
+    """It has no ``state_dict``, so a model's zip holds it as a pickle."""
+
+    def __init__(self):
+        self.steps = 0
+
+    def score(self, batch):
+        return np.full(len(batch), 100 / (100 + self.steps))
+
+    def update(self, batch):
+        self.steps += len(batch)
+
+
+class Learned(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 4)
+        self.layer = nn.Linear(2, 4)
+
+    def forward(self, observations):
+        return self.layer(observations).tanh()
