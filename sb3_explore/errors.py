@@ -67,6 +67,12 @@ def check_size(name: str, *lengths: int, limit: int = MAX_ENTRIES) -> None:
         raise UsageError(f"{name} is {' × '.join(f'{n:,}' for n in lengths)}, past the limit of {limit:,} entries.")
 
 
+def require_finite_rewards(total: float) -> None:
+    """Raise unless this sum of the task's rewards is finite. DQN would train on NaN without complaint."""
+    if not math.isfinite(total):
+        raise FloatingPointError(f"The environment returned a reward that is not finite: {total}.")
+
+
 def _describe_range(low: float, high: float, above: bool) -> str:
     limits = [f"{'above' if above else 'at least'} {low:,}"] if low > -math.inf else []
     limits += [f"at most {high:,}"] if high < math.inf else []

@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 from sb3_explore.bonuses.names import BonusLike, make_bonus
 from sb3_explore.core import Bonus, EpisodeMemory, Observations, Transitions
+from sb3_explore.core.snapshots import from_recipe, recipe
 from sb3_explore.core.transitions import as_row, join, put, take
 from sb3_explore.errors import UsageError
 
@@ -63,7 +64,7 @@ class _Trial:
     """One bonus's checks. ``trained`` has had one lesson, and no check teaches it more."""
 
     def __init__(self, bonus: Bonus, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        self.recipe, self.spaces = bonus.recipe(), (observation_space, action_space)
+        self.recipe, self.spaces = recipe(bonus), (observation_space, action_space)
         states = _draw(observation_space, _STATES + 1)
         self.steps = Transitions(take(states, slice(-1)), _draw(action_space, _STATES), take(states, slice(1, None)))
         # Half of the steps stay unseen, and the rest come at unequal rates, so that scores differ.
@@ -71,8 +72,8 @@ class _Trial:
         self.trained = self.fresh(lessons=1)
 
     def fresh(self, lessons: int = 0) -> Bonus:
-        bonus = Bonus.from_recipe(deepcopy(self.recipe))
-        bonus.prepare(*self.spaces, seed=0)
+        bonus = from_recipe(deepcopy(self.recipe))
+        bonus.setup(*self.spaces, seed=0)
         for _ in range(lessons):
             bonus.update(deepcopy(self.lesson))
         return bonus

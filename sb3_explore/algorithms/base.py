@@ -3,38 +3,42 @@
 import io
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_explore.algorithms.vec_env import DirectVecEnv
-from sb3_explore.attach.attachment import Attachment
-from sb3_explore.attach.carried import carried_bonus
-from sb3_explore.attach.payer import BonusCoef, Payer, check_coefs
+from sb3_explore.attach import patches, saving
+from sb3_explore.attach.reward import BonusCoef, IntrinsicReward, check_coefs
 from sb3_explore.attach.wrappers import refuse_wrapped
 from sb3_explore.bonuses.names import BonusLike, make_bonus
 from sb3_explore.core import Bonus
+from sb3_explore.core.snapshots import from_recipe
 from sb3_explore.errors import UsageError, check_number
 from sb3_explore.files import replacing
+from sb3_explore.lookup import check_keywords
+from sb3_explore.networks.threads import one_blas_thread
+
+SelfBonusAlgorithm = TypeVar("SelfBonusAlgorithm", bound="BonusAlgorithm")
+
+_BONUS_KEYWORDS = ("bonus", "bonus_kwargs", "bonus_coef")
+_KNOWN_PACKAGES = ("stable_baselines3.", "sb3_explore.")
 
 
 class BonusAlgorithm(BaseAlgorithm):
     """A mixin that goes before an SB3 algorithm."""
 
     gamma: float
-    _attached: Attachment | None = None
-
-    @staticmethod
-    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        venv = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
-        if venv is not env and type(venv) is DummyVecEnv:
-            return DirectVecEnv([lambda: venv.envs[0]])
-        return venv
+    intrinsic_reward: IntrinsicReward | None = None
+    #: False only inside a ``learn`` in which none of the user's code runs. Nothing can then alter the networks, or read
+    #: the log between two dumps, so there is no need to look for changes or to log at each step.
+    _is_watched = True
+    #: Whether the bonus is the one that the loaded file was trained with.
+    _has_saved_bonus = True
 
     def _set_bonus(
         self, bonus: BonusLike | None, bonus_coef: BonusCoef, reward_coef: float, bonus_kwargs: dict[str, Any] | None
@@ -47,56 +51,122 @@ class BonusAlgorithm(BaseAlgorithm):
         self.bonus_kwargs = bonus_kwargs
 
     def _setup_bonus(self) -> None:
-        check_coefs(self.bonus_coef, self.reward_coef)
         check_number("gamma", self.gamma, 0, 1)
         if self.env is not None:
             refuse_wrapped(self.env)
-        # After load(), the bonus is still the bytes from the zip, or whatever load() was given as bonus=.
-        if self.bonus is None:
-            self.bonus = carried_bonus(self)
-        elif not isinstance(self.bonus, Bonus):
-            self.bonus = make_bonus(self.bonus, self.bonus_kwargs)
-        self._attachment()
+        given, bonus_coef = vars(self).pop("_given_to_load", ()), self.bonus_coef
+        if "bonus" in given or self.bonus_kwargs:
+            self._take_given_bonus(is_named="bonus" in given or self.bonus is not None)
+        elif self.bonus is None:
+            self.bonus = saving.saved_bonus(self)
+        self._reward()
+        if "bonus_coef" in given:
+            self.bonus_coef = bonus_coef
 
-    def _attachment(self) -> Attachment | None:
-        """Return the adapter, brought up to date with attributes that a user may have set."""
+    def _take_given_bonus(self, is_named: bool) -> None:
+        """Use the bonus that ``load`` was given. It goes on from the saved one only if it has the same settings."""
+        if is_named and self.bonus is None:
+            return
+        state, kwargs = saving.saved_state(self), self.bonus_kwargs or {}
+        if is_named and not isinstance(self.bonus, Bonus):
+            self.bonus = make_bonus(self.bonus, kwargs)
+        elif not is_named:
+            if state is None:
+                raise UsageError("bonus_kwargs was given, but no bonus.")
+            saved = state["bonus"]["recipe"]
+            check_keywords(saved["class"], kwargs)
+            self.bonus = from_recipe(saved | {"arguments": saved["arguments"] | kwargs})
+        assert self.bonus is not None
+        if state is not None and not saving.goes_on_from(state, self.bonus):
+            self._has_saved_bonus = False
+            del vars(self)["bonus_state"]
+
+    def _reward(self) -> IntrinsicReward | None:
+        """Return the intrinsic reward, brought up to date with attributes that a user may have set."""
+        reward = self.intrinsic_reward
         if self.bonus is None:
+            check_coefs(self.bonus_coef, self.reward_coef)
             vars(self).pop("bonus_state", None)
-            return None
-        if self._attached is None or self._attached.payer.bonus is not self.bonus:
+            reward = None
+        elif reward is None or reward.bonus is not self.bonus:
             self.bonus = make_bonus(self.bonus)
-            if self._attached is not None and not self.bonus.is_set_up:
+            if reward is not None and not self.bonus.is_set_up:
                 vars(self).pop("bonus_state", None)  # whoever assigns a fresh bonus means to start it afresh
-            self._attached = Attachment(Payer(self.bonus, self.bonus_coef))
-            self._attached.connect(self)
-            self.bonus_coef = self._attached.payer.bonus_coef
-        self._attached.payer.bonus_coef, self._attached.reward_coef = self.bonus_coef, self.reward_coef
-        return self._attached
+            reward = IntrinsicReward(self.bonus, self.bonus_coef, self.reward_coef)
+            saving.connect(self, reward)
+            self.bonus_coef = reward.bonus_coef
+        elif reward.bonus_coef is not self.bonus_coef or reward.reward_coef is not self.reward_coef:
+            check_coefs(self.bonus_coef, self.reward_coef)
+            reward.bonus_coef, reward.reward_coef = self.bonus_coef, self.reward_coef
+        if self.intrinsic_reward not in (None, reward):
+            self.intrinsic_reward.stop()
+        self.intrinsic_reward = reward
+        return reward
 
-    def _own_callbacks(self) -> list[BaseCallback]:
-        """Return the callbacks that run before the user's."""
-        attachment = self._attachment()
-        return [] if attachment is None else [attachment]
+    def _recording_reward(self) -> IntrinsicReward | None:
+        """Return the intrinsic reward, ready for a rollout."""
+        reward = self._reward() if self._is_watched else self.intrinsic_reward
+        if reward is not None and (reward.recorder is None or reward.recorder.env is not self.env):
+            assert self.env is not None
+            reward.start(self.env, self._last_obs)
+        return reward
 
-    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
-        check_coefs(self.bonus_coef, self.reward_coef)
-        callbacks = self._own_callbacks()
-        for own in callbacks:
-            own.init_callback(self)
-        if callback is not None or progress_bar or not callbacks:
-            callbacks.append(super()._init_callback(callback, progress_bar))
-        if len(callbacks) == 1:
-            return callbacks[0]
-        joined = CallbackList(callbacks)
-        joined.model = self  # not init_callback, which would initialise each of them again
-        return joined
+    def _update_bonus(self, at_once: bool = False) -> None:
+        if (reward := self.intrinsic_reward) is not None:
+            reward.update(at_once)
+            if at_once or self._is_watched:
+                reward.log(self.logger)
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._reward()  # the user's callbacks may look at the bonus as they are initialised
+        before = self._last_obs
+        total_timesteps, callback = super()._setup_learn(*args, **kwargs)
+        self._start_episodes(was_reset=self._last_obs is not before)
+        self._choose_back_ends()
+        is_customised = not type(self).__module__.startswith(_KNOWN_PACKAGES) or "train" in vars(self)
+        self._is_watched = is_customised or _runs_user_code(callback)
+        return total_timesteps, callback
+
+    def _start_episodes(self, was_reset: bool) -> None:
+        if (reward := self.intrinsic_reward) is not None:
+            assert self.env is not None
+            saving.connect(self, reward)
+            reward.start(self.env, self._last_obs, was_reset)
+
+    def _choose_back_ends(self) -> None:
+        """Bring the networks that train and act up to date with the torch modules."""
+        raise NotImplementedError
+
+    def learn(self: SelfBonusAlgorithm, total_timesteps: int, *args: Any, **kwargs: Any) -> SelfBonusAlgorithm:
+        """Train for ``total_timesteps``. The other arguments are those of the stock algorithm's ``learn``."""
+        with ExitStack() as stack:
+            stack.enter_context(one_blas_thread())
+            if self.env is not None:
+                stack.callback(patches.step_with_cheap_copies(self.env))
+            stack.callback(self._stop_learning)
+            super().learn(total_timesteps, *args, **kwargs)  # type: ignore[safe-super]
+            self._update_bonus(at_once=True)
+        return self
+
+    def _stop_learning(self) -> None:
+        self._is_watched = True
+        if self.intrinsic_reward is not None:
+            self.intrinsic_reward.stop()
+
+    def dump_logs(self, *args: Any, **kwargs: Any) -> None:
+        if self.intrinsic_reward is not None:
+            self.intrinsic_reward.log(self.logger)
+        super().dump_logs(*args, **kwargs)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout can overshoot the budget, which would take a linear schedule below zero.
-        super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
+        self._current_progress_remaining = (
+            1 - num_timesteps / total_timesteps if num_timesteps < total_timesteps else 0.0
+        )
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "bonus", "bonus_kwargs", "_attached"]
+        own = ["bonus", "bonus_kwargs", "intrinsic_reward", "_is_watched", "_has_saved_bonus", "_backends"]
+        return [*super()._excluded_save_params(), *own]
 
     def save(
         self,
@@ -105,9 +175,37 @@ class BonusAlgorithm(BaseAlgorithm):
         include: Iterable[str] | None = None,
     ) -> None:
         """Save the model with its bonus. If that fails, a file already at ``path`` stays whole."""
-        self._attachment()
+        self._reward()
         with open_safely(path, ".zip") as file:
             super().save(file, exclude, include)
+
+    @classmethod
+    def load(
+        cls: type[SelfBonusAlgorithm],
+        path: str | Path | io.BufferedIOBase,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> SelfBonusAlgorithm:
+        """Load a model. As with SB3's own keywords, a ``bonus``, ``bonus_kwargs`` or ``bonus_coef`` given here wins."""
+        given = {name: value for name, value in ((custom_objects or {}) | kwargs).items() if name in _BONUS_KEYWORDS}
+        return super().load(path, env, device, custom_objects, *args, _given_to_load=given.keys(), **kwargs | given)
+
+
+def _runs_user_code(callback: Any) -> bool:
+    if isinstance(callback, ConvertCallback):
+        return callback.callback is not None
+    if not type(callback).__module__.startswith(_KNOWN_PACKAGES):
+        return True
+    held = [item for name, x in vars(callback).items() if name != "parent" for item in (x if type(x) is list else [x])]
+    return any(_runs_user_code(child) for child in held if isinstance(child, BaseCallback))
+
+
+def does_nothing(callback: BaseCallback) -> bool:
+    """Tell whether this is SB3's stand-in for no callback."""
+    return type(callback) is ConvertCallback and callback.callback is None
 
 
 @contextmanager

@@ -8,26 +8,32 @@ from typing import Any, ClassVar
 import numpy as np
 import torch as th
 from stable_baselines3 import DQN
-from stable_baselines3.common.buffers import NStepReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.type_aliases import GymEnv, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import polyak_update
-from stable_baselines3.dqn.policies import DQNPolicy
-from torch.nn import functional as F
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.dqn import policies as stock_policies
+from torch import nn
 
-from sb3_explore.algorithms.base import BonusAlgorithm, open_safely
-from sb3_explore.algorithms.batches import minibatches
-from sb3_explore.algorithms.policies import DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
-from sb3_explore.attach.payer import BonusCoef
-from sb3_explore.attach.recorder import observation_normalizer
-from sb3_explore.attach.replay import draws_uniformly, end_windows
+from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing, open_safely
+from sb3_explore.algorithms.lookahead import Batch, Lookahead
+from sb3_explore.algorithms.policies import DirectQNetwork, DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
+from sb3_explore.algorithms.replay import ReplaySample, draw_places, from_sb3, is_plain, read_places, store_step
+from sb3_explore.attach.normalization import observation_normalizer
+from sb3_explore.attach.replay import end_windows, sample_with_windows
+from sb3_explore.attach.reward import BonusCoef
 from sb3_explore.bonuses.names import BonusLike
-from sb3_explore.errors import check_integer, choose
-from sb3_explore.features.descent import Descent, fuse
-from sb3_explore.features.spaces import batches_at_once
+from sb3_explore.core.transitions import take
+from sb3_explore.errors import check_bool, check_integer, choose
+from sb3_explore.features.preprocessing import encoding_of
+from sb3_explore.features.spaces import rows_at_once
+from sb3_explore.formulas.losses import td_loss, td_targets
+from sb3_explore.networks import Backend, FlatNetwork, Mlp, Network, mlp_backend
 
-_LOSSES = {"huber": F.smooth_l1_loss, "mse": F.mse_loss}
+_GREEDY_POLICIES = (stock_policies.DQNPolicy, stock_policies.MultiInputPolicy, DQNMlpPolicy, DQNMultiInputPolicy)
 
 
 class BonusDQN(BonusAlgorithm, DQN):
@@ -49,10 +55,11 @@ class BonusDQN(BonusAlgorithm, DQN):
         "CnnPolicy": DQNCnnPolicy,
         "MultiInputPolicy": DQNMultiInputPolicy,
     }
+    replay_buffer: ReplayBuffer
 
     def __init__(
         self,
-        policy: str | type[DQNPolicy],
+        policy: str | type[stock_policies.DQNPolicy],
         env: GymEnv | str,
         *args: Any,
         bonus: BonusLike | None = None,
@@ -65,102 +72,276 @@ class BonusDQN(BonusAlgorithm, DQN):
         **kwargs: Any,
     ) -> None:
         self._set_bonus(bonus, bonus_coef, reward_coef, bonus_kwargs)
-        self.loss = choose("loss", loss, _LOSSES)
-        self.double_q = double_q
-        self.target_update_unit = choose("target_update_unit", target_update_unit, ("step", "gradient_step"))
+        self.loss, self.double_q, self.target_update_unit = loss, double_q, target_update_unit
         super().__init__(policy, env, *args, **kwargs)
 
     def _setup_model(self) -> None:
-        if (
-            self.replay_buffer_class is NStepReplayBuffer
-            and self.replay_buffer_kwargs.get("n_steps") == self.n_steps > 1
-        ):
-            self.replay_buffer_class = None  # as before saving: SB3 warns that a named class switches n_steps off
+        self.loss, self.double_q = choose("loss", self.loss, ("huber", "mse")), check_bool("double_q", self.double_q)
+        self.target_update_unit = choose("target_update_unit", self.target_update_unit, ("step", "gradient_step"))
         if self.target_update_unit == "gradient_step":
-            check_integer("target_update_interval", self.target_update_interval)
+            self.target_update_interval = check_integer("target_update_interval", self.target_update_interval)
+        has_n_steps = self.replay_buffer_kwargs.get("n_steps") == self.n_steps > 1
+        if self.replay_buffer_class is NStepReplayBuffer and has_n_steps:
+            self.replay_buffer_class = None  # as before saving: SB3 warns that a named class switches n_steps off
         self._setup_bonus()
         super()._setup_model()
-        fuse(self.policy.optimizer)
+        self._backends = _QNetworks(rows_at_once(self.observation_space))
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
-        before = self._last_obs
-        result = super()._setup_learn(*args, **kwargs)
-        assert self.replay_buffer is not None
+    def _choose_back_ends(self) -> None:
+        self._backends.choose(self.q_net, self.q_net_target, self.policy)
+
+    def _start_episodes(self, was_reset: bool) -> None:
+        super()._start_episodes(was_reset)
+        self._backends.lookahead.clear()
         observations = self._last_original_obs if observation_normalizer(self.env) else self._last_obs
-        end_windows(self.replay_buffer, observations, was_reset=self._last_obs is not before)
-        return result
+        end_windows(self.replay_buffer, observations, was_reset)
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """SB3's loop, with each step recorded for the bonus. Callbacks read these local names, so they are SB3's."""
+        counts_steps = train_freq.unit is TrainFrequencyUnit.STEP
+        assert train_freq.frequency > 0, "train_freq must be at least one step or episode."
+        assert counts_steps or env.num_envs == 1, "A train_freq in episodes needs a single environment."
+        has_callback = not does_nothing(callback)
+        self._update_bonus()
+        if has_callback:
+            callback.on_rollout_start()
+        if (reward := self._recording_reward()) is not None:
+            reward.follow(replay_buffer)
+        num_collected_steps = num_collected_episodes = 0
+        continue_training = True
+        while (num_collected_steps if counts_steps else num_collected_episodes) < train_freq.frequency:
+            actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+            new_obs, rewards, dones, infos = env.step(actions)
+            self.num_timesteps += env.num_envs
+            num_collected_steps += 1
+            if has_callback:
+                callback.update_locals(locals())
+                continue_training = bool(callback.on_step())
+            if reward is not None:
+                reward.record(actions, new_obs, rewards, dones, infos)
+            if not continue_training:
+                self._update_bonus(at_once=True)
+                return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
+            self._update_info_buffer(infos, dones)
+            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            self._on_step()
+            for _ in range(dones.tolist().count(True)):
+                num_collected_episodes += 1
+                self._episode_num += 1
+                if log_interval is not None and self._episode_num % log_interval == 0:
+                    self.dump_logs()
+        if has_callback:
+            callback.on_rollout_end()
+        if self.num_timesteps <= learning_starts:  # no training follows
+            self._update_bonus()
+        return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, True)
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """Act ε-greedily, with a coin for each environment where SB3 tosses one for all."""
-        if self.num_timesteps < learning_starts or type(self).predict is not DQN.predict:
+        if self.num_timesteps < learning_starts or type(self).predict is not DQN.predict or "predict" in vars(self):
             return super()._sample_action(learning_starts, action_noise, n_envs)
-        if type(self.policy) is DQNMlpPolicy:
-            actions = self.policy.q_net.best_actions(self._last_obs)
+        if n_envs == 1:
+            is_random = np.random.rand() < self.exploration_rate
+            actions = np.array([self.action_space.sample()]) if is_random else self._greedy_actions()
         else:
-            actions, _ = self.policy.predict(self._last_obs)  # type: ignore[arg-type]
-        for env in range(n_envs):
-            if np.random.rand() < self.exploration_rate:
-                actions[env] = self.action_space.sample()
+            actions = self._greedy_actions()
+            for env, coin in enumerate(np.random.rand(n_envs).tolist()):
+                if coin < self.exploration_rate:
+                    actions[env] = self.action_space.sample()
         return actions, actions
 
+    def _greedy_actions(self) -> np.ndarray:
+        networks = self._backends
+        if self._is_watched:
+            networks.choose_online(self.q_net, self.policy)
+        if networks.acts_greedily:
+            return networks.online.predict(networks.online.encode(self._last_obs)).argmax(axis=1)
+        return self.policy.predict(self._last_obs)[0]  # type: ignore[arg-type]
+
+    def _store_transition(  # type: ignore[override]
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Any,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        if self._vec_normalize_env is not None or replay_buffer.optimize_memory_usage or not is_plain(replay_buffer):
+            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+            return
+        store_step(replay_buffer, self._last_obs, buffer_action, reward, new_obs, dones, infos)
+        self._last_original_obs, self._last_obs = self._last_obs, new_obs
+
     def _on_step(self) -> None:
-        if self.target_update_unit == "step":
-            super()._on_step()
-        else:
-            self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
-            self.logger.record("rollout/exploration_rate", self.exploration_rate)
+        self._n_calls += 1
+        interval = self.target_update_interval // self.n_envs or 1
+        if self._n_calls % interval == 0 and self.target_update_unit == "step":
+            self._update_target()
+        self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
+        self._logger.record("rollout/exploration_rate", self.exploration_rate)
 
-    def _sample(self, batch_size: int) -> Any:
-        assert self.replay_buffer is not None
-        if (attachment := self._attachment()) is not None:
-            return attachment.sample(self.replay_buffer, batch_size, self._vec_normalize_env)[0]
-        samples = self.replay_buffer.sample(batch_size, env=self._vec_normalize_env)
-        return samples._replace(rewards=self.reward_coef * samples.rewards)
-
-    def _targets(self, samples: Any) -> th.Tensor:
+    def _update_target(self) -> None:
+        if self._is_watched:
+            self._choose_back_ends()
+        self._backends.lookahead.clear()
         with th.no_grad():
-            next_q_values = self.q_net_target(samples.next_observations)
-            if self.double_q:
-                best = self.q_net(samples.next_observations).argmax(dim=1, keepdim=True)
-                next_values = next_q_values.gather(1, best)
-            else:
-                next_values = next_q_values.amax(dim=1, keepdim=True)
-            discounts = self.gamma if samples.discounts is None else samples.discounts
-            return samples.rewards + (1 - samples.dones) * discounts * next_values
+            for target, online in zip(self._backends.target.parameters, self._backends.online.parameters, strict=True):
+                target.lerp_(online, self.tau)
+        if self.batch_norm_stats:
+            polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
+
+    def _sample(self, size: int, places: np.ndarray | None = None) -> ReplaySample:
+        """Return rows of replay, with reward_coef·r + bonus_coef·ξ as their rewards. They are drawn now unless given."""
+        buffer, normalizer = self.replay_buffer, self._vec_normalize_env
+        reward = self._reward() if self._is_watched else self.intrinsic_reward
+        if is_plain(buffer):
+            places = draw_places(buffer, size) if places is None else places
+            sample, windows = read_places(buffer, places, self.gamma, normalizer)
+        elif reward is None:
+            sample = from_sb3(buffer.sample(size, env=normalizer), self.gamma)
+        else:
+            (samples,), windows = sample_with_windows(buffer, size, normalizer)
+            sample = from_sb3(samples, self.gamma)
+        observations, actions, rewards, next_observations, discounts = sample
+        if reward is None:
+            rewards = self.reward_coef * rewards
+        else:
+            rewards = np.add(*reward.compute_replay(buffer, windows, rewards, self._current_progress_remaining))
+        return ReplaySample(observations, actions.astype(np.intp, copy=False), rewards, next_observations, discounts)
+
+    def _targets(self, sample: ReplaySample) -> np.ndarray:
+        online, target = self._backends.online, self._backends.target
+        choosing = values = target.predict(target.encode(sample.next_observations))
+        if self.double_q:
+            choosing = online.predict(online.encode(sample.next_observations))
+        return td_targets(sample.rewards, sample.discounts, values, choosing).astype(np.float32)
+
+    def _prepare(self, places: np.ndarray | None, size: int = 0) -> Batch:
+        sample = self._sample(size, places)
+        return Batch(self._backends.online.encode(sample.observations), sample.actions, self._targets(sample))
 
     def _steps_with_fixed_targets(self, batch_size: int) -> int:
         """Return how many of the next gradient steps can have their targets worked out together."""
-        if not draws_uniformly(self.replay_buffer) or self.double_q:
+        if self.double_q or not is_plain(self.replay_buffer):
             return 1
-        most = batches_at_once(self.observation_space, batch_size)
+        most = self._backends.rows_at_once // batch_size or 1
         if self.target_update_unit == "step":
             return most
         return min(most, self.target_update_interval - self._n_updates % self.target_update_interval)
 
+    def _calls_with_fixed_targets(self, size: int) -> int:
+        """Return how many calls of ``train``, from this one on, have the same target network and bonus."""
+        frequency, unit = self.train_freq  # type: ignore[misc]
+        has_moving_parts = self._vec_normalize_env or callable(self.bonus_coef) or self.optimize_memory_usage
+        if has_moving_parts or unit is not TrainFrequencyUnit.STEP or self.target_update_unit != "step":
+            return 1
+        interval = self.target_update_interval // self.n_envs or 1
+        calls = min(self._steps_with_fixed_targets(size), math.ceil((interval - self._n_calls % interval) / frequency))
+        if self.intrinsic_reward is not None:
+            calls = min(calls, 1 + math.ceil(self.intrinsic_reward.steps_until_update / (frequency * self.n_envs)))
+        return calls
+
+    def _next_batch(self, size: int) -> Batch:
+        networks, buffer = self._backends, self.replay_buffer
+        if type(networks.online) is not FlatNetwork or type(networks.target) is not FlatNetwork:
+            return self._prepare(None, size)
+        conditions: Any = size
+        if self._is_watched:
+            settings = self.bonus, self.bonus_coef, self.reward_coef, self.gamma, self.double_q
+            conditions = size, buffer, networks.online, networks.target.weight_bytes(), settings
+        batch = networks.lookahead.next(buffer, conditions, self._prepare)
+        if batch is None and (calls := self._calls_with_fixed_targets(size)) > 1:
+            networks.lookahead.draw(buffer, size, calls, self.train_freq[0], conditions, self._prepare)  # type: ignore[index]
+            batch = networks.lookahead.next(buffer, conditions, self._prepare)
+        return batch or self._prepare(None, size)
+
+    def _descend(self, inputs: Any, actions: np.ndarray, targets: np.ndarray) -> float:
+        online = self._backends.online
+        loss, gradient = td_loss(online.forward(inputs), actions, targets, self.loss == "huber")
+        if not math.isfinite(loss):  # Huber's gradient stays finite even so
+            raise FloatingPointError(
+                "The loss is NaN or infinite. Either the environment returned such a reward or observation, "
+                "or training has diverged and needs a lower learning_rate."
+            )
+        online.backward(gradient)
+        online.step(self.max_grad_norm)
+        return loss
+
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        self.policy.set_training_mode(True)
+        if self._is_watched:
+            self._choose_back_ends()
+        if type(self._backends.online) is not FlatNetwork:  # whose layers are the same in either mode
+            self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        descent = Descent(self.policy.optimizer, self.max_grad_norm)
-        losses: list[float] = []
-        while (steps := min(gradient_steps - len(losses), self._steps_with_fixed_targets(batch_size))) > 0:
-            samples = self._sample(steps * batch_size)
-            columns = samples.observations, samples.actions.long(), self._targets(samples)
-            for observations, actions, targets in minibatches(batch_size, *columns):
-                loss = _LOSSES[self.loss](self.q_net(observations).gather(1, actions), targets)
-                descent.step(loss)
-                losses.append(loss.item())
+        loss_sum, steps_left = 0.0, gradient_steps
+        while steps_left > 0:
+            steps = 1 if steps_left == 1 else min(steps_left, self._steps_with_fixed_targets(batch_size))
+            size = steps * batch_size
+            inputs, actions, targets = self._next_batch(size) if steps == gradient_steps else self._prepare(None, size)
+            if steps == 1:
+                loss_sum += self._descend(inputs, actions, targets)
+            else:
+                for start in range(0, size, batch_size):
+                    rows = slice(start, start + batch_size)
+                    loss_sum += self._descend(take(inputs, rows), actions[rows], targets[rows])
             self._n_updates += steps
+            steps_left -= steps
             if self.target_update_unit == "gradient_step" and self._n_updates % self.target_update_interval == 0:
-                polyak_update(self.q_net.parameters(), self.q_net_target.parameters(), self.tau)
-                polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
-        if not math.isfinite(sum(losses)):  # Huber's gradient stays finite even so
-            raise FloatingPointError("The loss is infinite. The environment may have returned an infinite reward.")
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/loss", sum(losses) / max(len(losses), 1))
+                self._update_target()
+        self._logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        self._logger.record("train/loss", loss_sum / max(gradient_steps, 1))
+        self._update_bonus()
 
     def save_replay_buffer(self, path: str | Path | io.BufferedIOBase) -> None:
         """Save replay. If that fails, a file already at ``path`` stays whole."""
+        if self.intrinsic_reward is not None:
+            self.intrinsic_reward.flush()
         with open_safely(path, ".pkl") as file:
             super().save_replay_buffer(file)
+
+
+class _QNetworks:
+    """The online and the target network, each on its back end."""
+
+    online: Network
+    target: Network
+
+    def __init__(self, rows_at_once: int) -> None:
+        self.rows_at_once = rows_at_once
+        #: Whether the policy does no more than take the online network's best action.
+        self.acts_greedily = False
+        self.lookahead = Lookahead()
+        self._online: Backend[Network] = mlp_backend(_as_mlp)
+        self._target: Backend[Network] = mlp_backend(_as_mlp)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _QNetworks, (self.rows_at_once,)
+
+    def choose(self, online: nn.Module, target: nn.Module, policy: stock_policies.DQNPolicy) -> None:
+        self.choose_online(online, policy)
+        self.target = self._target(target, None)
+
+    def choose_online(self, online: nn.Module, policy: stock_policies.DQNPolicy) -> None:
+        self.online = self._online(online, policy.optimizer)
+        is_stock = type(policy) in _GREEDY_POLICIES and vars(policy).keys().isdisjoint(("predict", "_predict"))
+        self.acts_greedily = type(self.online) is FlatNetwork and is_stock and policy.q_net is online
+
+
+def _as_mlp(q_net: Any) -> Mlp | None:
+    if type(q_net) not in (stock_policies.QNetwork, DirectQNetwork) or type(q_net.q_net) is not nn.Sequential:
+        return None
+    encode = encoding_of(q_net.features_extractor, q_net.observation_space, q_net.normalize_images)
+    return None if encode is None else Mlp(encode, list(q_net.q_net))

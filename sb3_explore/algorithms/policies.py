@@ -1,49 +1,34 @@
-"""SB3's policies with less overhead. They hold the same parameters under the same names, and give the same numbers."""
+"""DQN's policies with optional layer normalisation, and PPO's bonus critic. Stored models name these classes."""
 
+import math
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch as th
 from stable_baselines3.common import policies
-from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
-from stable_baselines3.common.torch_layers import create_mlp
-from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, create_mlp
+from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as dqn_policies
 from torch import nn
 
-from sb3_explore.algorithms.distributions import DirectCategorical, DirectGaussian
-from sb3_explore.features.networks import DirectSequential, run_layers, set_training_mode
-from sb3_explore.features.numpy_view import NumpyView
-from sb3_explore.features.spaces import is_plain_box
+from sb3_explore.errors import check_bool
+
+# Format 1 models name PPO's policies by these names.
+PPOMlpPolicy = policies.ActorCriticPolicy
+PPOCnnPolicy = policies.ActorCriticCnnPolicy
+PPOMultiInputPolicy = policies.MultiInputActorCriticPolicy
 
 
 class DirectQNetwork(dqn_policies.QNetwork):
+    """SB3's ``QNetwork``, with layer normalisation if it is asked for."""
+
     def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.layer_norm = layer_norm
-        layers = list(self.q_net)
         if layer_norm:
             sizes = self.features_dim, int(self.action_space.n), self.net_arch
-            layers = create_mlp(*sizes, self.activation_fn, post_linear_modules=[nn.LayerNorm])
-        self.q_net = DirectSequential(*layers)
-        self._is_plain_box = is_plain_box(self.observation_space)
-        self._view = NumpyView(self.features_extractor, self.q_net)
-
-    def forward(self, obs: Any) -> th.Tensor:
-        if not self._is_plain_box:
-            return super().forward(obs)
-        if not th.is_grad_enabled() and self._view.fits(obs.shape[0]):
-            return th.from_numpy(self._view(obs.numpy()))
-        return self.q_net(self.features_extractor(obs.float()))
-
-    def best_actions(self, observations: Any) -> np.ndarray:
-        """``predict`` for a batch that comes straight from the environment, and so needs no checks."""
-        if self._is_plain_box and self._view.fits(len(observations)):
-            return self._view(observations).argmax(axis=1)
-        return self.predict(observations)[0]
-
-    def set_training_mode(self, mode: bool) -> None:
-        set_training_mode(self, mode)
+            self.q_net = nn.Sequential(*create_mlp(*sizes, self.activation_fn, post_linear_modules=[nn.LayerNorm]))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm}
@@ -55,10 +40,8 @@ class DQNMlpPolicy(dqn_policies.DQNPolicy):
     :param layer_norm: normalise each hidden layer before its activation
     """
 
-    q_net: DirectQNetwork
-
     def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any) -> None:
-        self.layer_norm = layer_norm
+        self.layer_norm = check_bool("layer_norm", layer_norm)
         super().__init__(*args, **kwargs)
 
     def make_q_net(self) -> DirectQNetwork:
@@ -70,54 +53,47 @@ class DQNMlpPolicy(dqn_policies.DQNPolicy):
 
 
 class DQNCnnPolicy(DQNMlpPolicy, dqn_policies.CnnPolicy):
-    q_net: DirectQNetwork
+    pass
 
 
 class DQNMultiInputPolicy(DQNMlpPolicy, dqn_policies.MultiInputPolicy):
-    q_net: DirectQNetwork
-
-
-class PPOMlpPolicy(policies.ActorCriticPolicy):
-    """SB3's ``ActorCriticPolicy``."""
-
-    def _build(self, lr_schedule: Schedule) -> None:
-        direct = {CategoricalDistribution: DirectCategorical, DiagGaussianDistribution: DirectGaussian}
-        if cls := direct.get(type(self.action_dist)):
-            self.action_dist = cls(self.action_dist.action_dim)  # type: ignore[attr-defined]
-        super()._build(lr_schedule)
-        # A subclass may override any of the steps that the short way skips.
-        self._is_direct = bool(cls) and type(self) is PPOMlpPolicy and is_plain_box(self.observation_space)
-        if self._is_direct:
-            self._actor = NumpyView(self.pi_features_extractor, self.mlp_extractor.policy_net, self.action_net)
-            self._critic = NumpyView(self.vf_features_extractor, self.mlp_extractor.value_net, self.value_net)
-
-    def forward(self, obs: th.Tensor, deterministic: bool = False) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        is_acting = self._is_direct and not th.is_grad_enabled()
-        if not (is_acting and self._actor.fits(obs.shape[0]) and self._critic.fits(obs.shape[0])):
-            return super().forward(obs, deterministic)
-        rows = obs.numpy()
-        distribution = self._distribution(th.from_numpy(self._actor(rows)))
-        actions = distribution.get_actions(deterministic)
-        shape = self.action_space.shape or ()
-        return actions.view(-1, *shape), th.from_numpy(self._critic(rows)), distribution.log_prob(actions)
-
-    def evaluate_actions(self, obs: Any, actions: th.Tensor) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
-        if not (self._is_direct and self.share_features_extractor):
-            return super().evaluate_actions(obs, actions)
-        features, towers = self.features_extractor(obs.float()), self.mlp_extractor
-        distribution = self._distribution(run_layers([*towers.policy_net, self.action_net], features))
-        values = run_layers([*towers.value_net, self.value_net], features)
-        return values, distribution.log_prob(actions), distribution.entropy()
-
-    def _distribution(self, outputs: th.Tensor) -> Any:
-        if isinstance(self.action_dist, DirectGaussian):
-            return self.action_dist.proba_distribution(outputs, self.log_std)
-        return self.action_dist.proba_distribution(outputs)
-
-
-class PPOCnnPolicy(PPOMlpPolicy, policies.ActorCriticCnnPolicy):
     pass
 
 
-class PPOMultiInputPolicy(PPOMlpPolicy, policies.MultiInputActorCriticPolicy):
-    pass
+class BonusCritic(nn.Module):
+    """The value of the intrinsic rewards. It is shaped like the policy's critic, and reads the same features.
+
+    It stays outside the policy, so that any policy class works, and stock PPO can load that policy.
+
+    :param has_own_extractor: as the critics of format 1 models have
+    """
+
+    def __init__(self, policy: policies.ActorCriticPolicy, has_own_extractor: bool = False) -> None:
+        super().__init__()
+        self.follow(policy)
+        self.features_extractor = policy.make_features_extractor() if has_own_extractor else None
+        net_arch = policy.net_arch.get("vf", []) if isinstance(policy.net_arch, dict) else policy.net_arch
+        self.value_net = nn.Sequential(*create_mlp(self.extractor.features_dim, 1, net_arch, policy.activation_fn))
+        if policy.ortho_init:
+            self.value_net.apply(partial(policy.init_weights, gain=math.sqrt(2)))
+        # Starting at zero, it adds no noise to the advantage before it has learned anything.
+        for parameter in self.value_net[-1].parameters():
+            nn.init.zeros_(parameter)
+        self.to(policy.device).eval()
+        self.optimizer = policy.optimizer_class(self.parameters(), **policy.optimizer_kwargs | {"lr": 1e-3})
+
+    def follow(self, policy: policies.ActorCriticPolicy) -> None:
+        """Read this policy's features."""
+        self._policy = (policy,)  # in a tuple, or torch would count its parameters as ours
+
+    @property
+    def extractor(self) -> BaseFeaturesExtractor:
+        own = self.features_extractor
+        return self._policy[0].vf_features_extractor if own is None else own
+
+    def forward(self, obs: PyTorchObs, features: th.Tensor | None = None) -> th.Tensor:
+        """:param features: what the extractor made of ``obs``, if that is at hand"""
+        if features is None:
+            (policy,) = self._policy
+            features = self.extractor(preprocess_obs(obs, policy.observation_space, policy.normalize_images))
+        return self.value_net(features)

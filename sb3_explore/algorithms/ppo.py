@@ -1,38 +1,50 @@
 """PPO with a second critic for the bonus."""
 
+import io
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import FloatSchedule, explained_variance
-from torch import nn
+from stable_baselines3.common.utils import FloatSchedule, explained_variance, update_learning_rate
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_explore.algorithms.base import BonusAlgorithm
-from sb3_explore.algorithms.batches import minibatches, normalized
-from sb3_explore.algorithms.critic import BonusCritic
-from sb3_explore.algorithms.objective import Objective
-from sb3_explore.algorithms.policies import PPOCnnPolicy, PPOMlpPolicy, PPOMultiInputPolicy
-from sb3_explore.algorithms.rollout import TwoAdvantages
-from sb3_explore.attach.payer import BonusCoef
+from sb3_explore.algorithms.actor_critic import (
+    ActorCritic,
+    FlatActorCritic,
+    Outputs,
+    actor_critic_backend,
+    parameters_by_network,
+)
+from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing
+from sb3_explore.algorithms.buffers import BonusColumns, with_bonus_columns
+from sb3_explore.algorithms.policies import BonusCritic
+from sb3_explore.attach.reward import BonusCoef, IntrinsicReward, Rewards
 from sb3_explore.bonuses.names import BonusLike
+from sb3_explore.core import Observations, archive, migrations
 from sb3_explore.core.bonus import derive_seed
-from sb3_explore.errors import UsageError, check_number
-from sb3_explore.features.descent import Descent, fuse
-from sb3_explore.features.networks import own_random_stream
-from sb3_explore.features.spaces import batches_at_once
+from sb3_explore.core.transitions import as_row, join, take
+from sb3_explore.errors import check_bool, check_number, require_finite_rewards
+from sb3_explore.features.spaces import batches_at_once, rows_at_once
+from sb3_explore.formulas.losses import clipped_surrogate, value_loss
+from sb3_explore.formulas.returns import normalized_advantages
+from sb3_explore.networks.modules import own_random_stream, rescale
 
 
 class DualCriticPPO(BonusAlgorithm, PPO):
-    """PPO on the summed advantage A° + Aᵇ, of the task and of the bonus, each from its own critic.
+    """PPO on the summed advantage of the task and of the bonus, each from its own critic.
 
-    Every keyword of :class:`~stable_baselines3.PPO` works too. ``max_grad_norm`` clips each network on its own.
+    Every keyword of :class:`~stable_baselines3.PPO` works too. ``max_grad_norm`` clips each network on its own, so
+    that a critic's large gradient cannot starve the actor.
 
     :param bonus: a bonus, or its class, name or import path; None is the control
     :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
@@ -45,13 +57,8 @@ class DualCriticPPO(BonusAlgorithm, PPO):
     :param bonus_value_learning_rate: the bonus critic's; ``learning_rate`` if left out
     """
 
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
-        "MlpPolicy": PPOMlpPolicy,
-        "CnnPolicy": PPOCnnPolicy,
-        "MultiInputPolicy": PPOMultiInputPolicy,
-    }
+    rollout_buffer: BonusColumns
     bonus_critic: BonusCritic | None = None
-    _has_bonus_critic = False
 
     def __init__(
         self,
@@ -70,133 +77,263 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         **kwargs: Any,
     ) -> None:
         self._set_bonus(bonus, bonus_coef, reward_coef, bonus_kwargs)
-        self.bonus_gamma = _optional_fraction("bonus_gamma", bonus_gamma)
-        self.value_gae_lambda = _optional_fraction("value_gae_lambda", value_gae_lambda)
-        self.episodic_bonus = episodic_bonus
-        self.value_learning_rate = value_learning_rate
-        self.bonus_value_learning_rate = bonus_value_learning_rate
+        self.bonus_gamma, self.episodic_bonus, self.value_gae_lambda = bonus_gamma, episodic_bonus, value_gae_lambda
+        self.value_learning_rate, self.bonus_value_learning_rate = value_learning_rate, bonus_value_learning_rate
         super().__init__(policy, env, *args, **kwargs)
 
     def _setup_model(self) -> None:
+        check_bool("episodic_bonus", self.episodic_bonus)
+        for name in ("bonus_gamma", "value_gae_lambda"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 0, 1)
         self._setup_bonus()
         super()._setup_model()
-        # A model whose bonus was taken away still saves its critic, and must load again.
-        self._has_bonus_critic = self._has_bonus_critic or self.bonus is not None
-        if self._has_bonus_critic:
+        self._backends = actor_critic_backend()
+        self._learning_rates()
+        self._update_bonus_critic()
+        saved = vars(self).pop("bonus_critic_state", None)
+        if saved is not None:
+            self._load_bonus_critic(**archive.loads(saved, "The bonus critic in this model"))
+
+    def _update_bonus_critic(self, has_own_extractor: bool = False) -> BonusCritic | None:
+        """Return the bonus's critic, made now if the bonus is new to this model; or None if there is no bonus."""
+        if self.bonus is None:
+            return None
+        if self.bonus_critic is None or has_own_extractor:
             with own_random_stream(derive_seed(self.seed, stream=1)):
-                self.bonus_critic = BonusCritic(self.policy).to(self.device).eval()
-        self._split_optimizer()
-        self._set_learning_rates()
+                self.bonus_critic = BonusCritic(self.policy, has_own_extractor)
+        self.bonus_critic.follow(self.policy)
+        return self.bonus_critic
 
-    def _split_optimizer(self) -> None:
-        """Give each network a parameter group of its own, named by ``"network"``, to clip and to schedule."""
-        policy, optimizer = self.policy, self.policy.optimizer
-        critic: list[Any] = [policy.value_net, getattr(policy.mlp_extractor, "value_net", nn.Identity())]
-        networks = {"value": critic}
-        if policy.share_features_extractor:
-            networks["features"] = [policy.features_extractor]
-        else:
-            critic.append(policy.vf_features_extractor)
-        names = {p: name for name, modules in networks.items() for module in modules for p in module.parameters()}
-        groups = []
-        for group in optimizer.param_groups:
-            members = defaultdict(list)
-            for parameter in group["params"]:
-                members[names.get(parameter, "policy")].append(parameter)
-            groups += [group | {"params": parameters, "network": name} for name, parameters in members.items()]
-        optimizer.param_groups = groups
-        if self.bonus_critic is not None:
-            optimizer.add_param_group({"params": list(self.bonus_critic.parameters()), "network": "bonus_value"})
-        fuse(optimizer)
+    def _choose_back_ends(self) -> None:
+        self._network()
 
-    def _set_learning_rates(self) -> dict[str, float]:
-        rates = {}
-        for group in self.policy.optimizer.param_groups:
-            name = f"{group['network']}_learning_rate"
-            if getattr(self, name, None) is None:
-                name = "learning_rate"
-            rate: Any = self.lr_schedule if name == "learning_rate" else getattr(self, name)
-            rate = rate(self._current_progress_remaining) if callable(rate) else rate
-            group["lr"] = rates[name] = check_number(name, rate, 0)
-        return rates
+    def _network(self) -> ActorCritic:
+        critic = self._update_bonus_critic()
+        return self._backends(self.policy, self.policy.optimizer, critic, critic and critic.optimizer)
 
-    def _update_learning_rate(self, optimizers: Any) -> None:
-        # SB3's would give every group the policy's rate.
-        for name, rate in self._set_learning_rates().items():
-            self.logger.record(f"train/{name}", rate)
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
+    ) -> bool:
+        """SB3's loop, with each step recorded for the bonus. Callbacks read these local names, so they are SB3's."""
+        buffer = self._with_bonus_columns(rollout_buffer)
+        self.policy.set_training_mode(False)
+        buffer.reset()
+        if self.use_sde:
+            self.policy.reset_noise(env.num_envs)
+        callback.on_rollout_start()
+        reward, network, has_callback = self._recording_reward(), self._network(), not does_nothing(callback)
+        has_stock_add = buffer.has_stock_add
+        # Where no one can look at each step's value and log-probability, they wait for one pass over the rollout.
+        can_wait = isinstance(network, FlatActorCritic) and has_stock_add and not self._is_watched
+        is_box = isinstance(self.action_space, spaces.Box)
+        task_rewards, finals = np.zeros_like(buffer.rewards), {}
+        for n_steps in range(n_rollout_steps):
+            if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
+                self.policy.reset_noise(env.num_envs)
+            if can_wait:
+                actions = network.sample(self._last_obs)  # type: ignore[union-attr]
+            else:
+                obs_tensor, actions, values, log_probs = network.act(self._last_obs)
+            clipped_actions = self._within_bounds(actions) if is_box else actions
+            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            self.num_timesteps += env.num_envs
+            goes_on = True
+            if has_callback:
+                callback.update_locals(locals())
+                goes_on = callback.on_step()
+                network = self._network() if self._is_watched else network
+            if reward is not None:
+                reward.record(clipped_actions, new_obs, rewards, dones, infos)
+            if not goes_on:
+                self._update_bonus(at_once=True)
+                return False
+            self._update_info_buffer(infos, dones)
+            task_rewards[n_steps] = rewards
+            stored = rewards if self.reward_coef == 1 else self.reward_coef * rewards
+            if True in dones.tolist():
+                stored = stored + self._bootstrap(network, n_steps, dones, infos, finals)
+            if has_stock_add:
+                if not can_wait:
+                    buffer.values[n_steps], buffer.log_probs[n_steps] = (
+                        values.numpy(force=True).T,
+                        log_probs.numpy(force=True),
+                    )
+                buffer.store(self._last_obs, actions, stored, self._last_episode_starts)  # type: ignore[arg-type]
+            else:
+                buffer.add(self._last_obs, actions, stored, self._last_episode_starts, values, log_probs)  # type: ignore[arg-type]
+            self._last_obs, self._last_episode_starts = new_obs, dones
 
-    def _own_callbacks(self) -> list[BaseCallback]:
-        if self.bonus is not None and self.bonus_critic is None:
-            raise UsageError("This model was made with no bonus, so it has no critic for one. Make a new model.")
-        return [*super()._own_callbacks(), TwoAdvantages()]
+        require_finite_rewards(float(task_rewards.sum(dtype=np.float64)))
+        if can_wait:
+            buffer.values[:] = self._over_rollout(network.values, buffer.observations)
+            buffer.log_probs[:] = self._over_rollout(network.log_probs, buffer.observations, buffer.actions)  # type: ignore[union-attr]
+        values = th.as_tensor(network.values(new_obs)[:, None], device=self.device)
+        self._compute_advantages(network, reward, task_rewards, finals, values)
+        callback.update_locals(locals())
+        callback.on_rollout_end()
+        self._update_bonus(at_once=True)
+        return True
 
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        state_dicts, variables = super()._get_torch_save_params()
-        return state_dicts + ([] if self.bonus_critic is None else ["bonus_critic"]), variables
+    def _with_bonus_columns(self, buffer: RolloutBuffer) -> BonusColumns:
+        if not isinstance(buffer, BonusColumns):
+            buffer.__class__ = with_bonus_columns(type(buffer))
+        assert isinstance(buffer, BonusColumns)
+        buffer.value_gae_lambda = self.value_gae_lambda
+        self.rollout_buffer = buffer
+        return buffer
 
-    def _minibatches(self) -> Iterator[tuple[Any, ...]]:
-        """Yield one epoch of the buffer's samples, each followed by the bonus critic's targets."""
-        buffer: Any = self.rollout_buffer
-        has_bonus = self.bonus is not None and hasattr(buffer, "bonus_returns")
-        targets = buffer.swap_and_flatten(buffer.bonus_returns) if has_bonus else None
-        with _noting_rows(buffer) as drawn:
-            for data in buffer.get(self.batch_size * batches_at_once(self.observation_space, self.batch_size)):
-                is_discrete = isinstance(self.action_space, spaces.Discrete)
-                yield from minibatches(
-                    self.batch_size,
-                    data.observations,
-                    data.actions.long().flatten() if is_discrete else data.actions,
-                    data.old_log_prob,
-                    normalized(data.advantages, self.batch_size) if self.normalize_advantage else data.advantages,
-                    data.old_values[:, None],
-                    data.returns[:, None],
-                    data.returns[:, None] if targets is None else buffer.to_torch(targets[drawn.pop()]),
-                )
+    def _within_bounds(self, actions: np.ndarray) -> np.ndarray:
+        if self.policy.squash_output:
+            return self.policy.unscale_action(actions)
+        space: Any = self.action_space
+        return np.minimum(np.maximum(actions, space.low), space.high)
+
+    def _bootstrap(
+        self,
+        network: ActorCritic,
+        step: int,
+        dones: np.ndarray,
+        infos: Any,
+        finals: dict[tuple[int, int], Observations],
+    ) -> np.ndarray:
+        """Return γ·V(final observation) where a time limit has ended the episode, and note it in ``finals``."""
+        bootstrap = np.zeros(len(dones), np.float32)
+        for env in dones.nonzero()[0].tolist():
+            if infos[env].get("TimeLimit.truncated", False) and infos[env].get("terminal_observation") is not None:
+                finals[step, env] = as_row(infos[env]["terminal_observation"])
+                bootstrap[env] = self.gamma * network.values(finals[step, env]).item()
+        return bootstrap
+
+    def _over_rollout(self, function: Callable[..., np.ndarray], *columns: Any) -> np.ndarray:
+        """Apply ``function`` to the rows of some of the buffer's arrays, and return [steps, environments]."""
+        buffer, size = self.rollout_buffer, rows_at_once(self.observation_space)
+        rows = buffer.in_order(columns)
+        parts = [function(*take(rows, slice(start, start + size))) for start in range(0, buffer.rewards.size, size)]
+        return np.concatenate(parts).reshape(buffer.rewards.shape)
+
+    def _compute_advantages(
+        self,
+        network: ActorCritic,
+        reward: IntrinsicReward | None,
+        task_rewards: np.ndarray,
+        finals: dict[tuple[int, int], Observations],
+        last_values: th.Tensor,
+    ) -> None:
+        buffer, dones = self.rollout_buffer, self._last_episode_starts
+        assert dones is not None
+        if reward is not None and self.bonus_critic is not None:
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)  # as SB3 is about to
+            coef_before = reward.scale.coef
+            intrinsic = reward.compute_rollout(task_rewards, self._current_progress_remaining).intrinsic
+            if reward.scale.coef < coef_before:
+                # The critic learned large bonuses. Once they shrink, reaching the goal would get a negative advantage.
+                rescale(self.bonus_critic.value_net[-1], reward.scale.coef / coef_before)
+            values = self._over_rollout(network.bonus_values, buffer.observations)
+            next_values = np.vstack([values[1:], network.bonus_values(self._last_obs)])
+            ends = buffer.episode_ends(dones) & self.episodic_bonus
+            next_values[ends] = 0
+            if finals and self.episodic_bonus:
+                next_values[tuple(zip(*finals, strict=True))] = network.bonus_values(join(list(finals.values())))
+            gamma = self.gamma if self.bonus_gamma is None else self.bonus_gamma
+            buffer.compute_bonus_returns_and_advantage(intrinsic, values, next_values, ends, gamma)
+        buffer.compute_returns_and_advantage(last_values, dones)
+        if reward is not None and buffer.bonus_advantages is not None:
+            reward.compare(Rewards(buffer.advantages - buffer.bonus_advantages, buffer.bonus_advantages))
+            reward.log(self.logger)
+
+    def _learning_rates(self) -> dict[str, float]:
+        """Return the rates that apply now, without those that follow ``learning_rate``."""
+        own = {name: getattr(self, name) for name in ("value_learning_rate", "bonus_value_learning_rate")}
+        rates = {"learning_rate": self.lr_schedule} | {name: rate for name, rate in own.items() if rate is not None}
+        progress = self._current_progress_remaining
+        return {name: check_number(name, rate(progress) if callable(rate) else rate, 0) for name, rate in rates.items()}
+
+    def _minibatches(self, network: ActorCritic) -> Iterator[tuple[Any, ...]]:
+        """Yield one epoch: the inputs, old log-probabilities, advantages, old values, returns and bonus returns."""
+        buffer, size = self._with_bonus_columns(self.rollout_buffer), self.batch_size
+        # One large sample, cut into views, costs less than a sample for each minibatch.
+        for data in buffer.get(size * batches_at_once(self.observation_space, size)):
+            inputs = network.encode(data.observations, data.actions)
+            columns = [x.numpy(force=True) for x in (data.old_log_prob, data.advantages, data.old_values, data.returns)]
+            if self.normalize_advantage:
+                columns[1] = normalized_advantages(columns[1], size)
+            bonus_returns = (
+                columns[3] if buffer.bonus_returns is None else buffer.bonus_returns.T.take(buffer.sampled_rows)
+            )
+            columns.append(bonus_returns)
+            for start in range(0, len(bonus_returns), size):
+                rows = slice(start, start + size)
+                yield [take(part, rows) for part in inputs], *[column[rows] for column in columns]
 
     def train(self) -> None:
-        """SB3's ``PPO.train``, with the bonus critic's loss added and gradients clipped network by network."""
-        critic = self.bonus_critic if self.bonus is not None else None
+        """SB3's ``PPO.train``, with the bonus critic's loss added."""
+        network, critic, rates = self._network(), self._update_bonus_critic(), self._learning_rates()
         self.policy.set_training_mode(True)
-        if critic is not None:
-            critic.train()
         self._update_learning_rate(self.policy.optimizer)
-        # It clips each group apart. One clip over all would let a critic's large gradient starve the actor.
-        descent = Descent(self.policy.optimizer, self.max_grad_norm)
+        if critic is not None:
+            policy_rate = self.policy.optimizer.param_groups[0]["lr"]
+            update_learning_rate(critic.train().optimizer, rates.get("bonus_value_learning_rate", policy_rate))
         clip_range = FloatSchedule(self.clip_range)(self._current_progress_remaining)
         clip_range_vf = self.clip_range_vf and FloatSchedule(self.clip_range_vf)(self._current_progress_remaining)
-        objective = Objective(clip_range, self.ent_coef, self.vf_coef)
-        is_past_target_kl = False
-
+        seen: dict[str, list[Any]] = defaultdict(list)
         for epoch in range(self.n_epochs):
-            minibatches_done = 0
-            for obs, actions, old_log_prob, advantages, old_values, returns, bonus_returns in self._minibatches():
-                values, log_prob, entropy = self.policy.evaluate_actions(obs, actions)
-                values = values if values.ndim == 2 else values[:, None]
-                if clip_range_vf is not None:
-                    values = old_values + (values - old_values).clamp(-clip_range_vf, clip_range_vf)
-                fits = [(values, returns)] + ([] if critic is None else [(critic(obs), bonus_returns)])
-                entropy = -log_prob if entropy is None else entropy
-                slopes = objective.slopes(log_prob, old_log_prob, advantages, entropy, fits)
-                minibatches_done += 1
-                if self.target_kl is not None and (kl := objective.approx_kl()) > 1.5 * self.target_kl:
-                    is_past_target_kl = True
-                    if self.verbose >= 1:
-                        print(f"Early stopping at step {epoch} due to reaching max kl: {kl:.2f}")
-                    break
-                descent.step(slopes)
             self._n_updates += 1
-            if is_past_target_kl:
+            first_of_epoch = len(seen["ratios"])
+            if not self._train_epoch(network, clip_range, clip_range_vf, rates.get("value_learning_rate"), seen):
+                if self.verbose >= 1:
+                    print(
+                        f"Early stopping at step {epoch} due to reaching max kl: {_approx_kl(seen['ratios'][-1]):.2f}"
+                    )
                 break
-
         if critic is not None:
             critic.eval()
-        kl = objective.approx_kl(minibatches_done)
-        self._record_training(approx_kl=kl, clip_range_vf=clip_range_vf, **objective.metrics())
+        kl = _approx_kl(np.concatenate(seen["ratios"][first_of_epoch:]))
+        self._record_training(seen, **rates, approx_kl=kl, clip_range=clip_range, clip_range_vf=clip_range_vf)
 
-    def _record_training(self, **metrics: Any) -> None:
-        buffer: Any = self.rollout_buffer
+    def _train_epoch(
+        self,
+        network: ActorCritic,
+        clip_range: float,
+        clip_range_vf: float | None,
+        value_learning_rate: float | None,
+        seen: dict[str, list[Any]],
+    ) -> bool:
+        """Descend on the surrogate loss − ent_coef·entropy + vf_coef·each critic's loss. Return False at ``target_kl``.
+
+        :param seen: collects each minibatch's figures for the log
+        """
+        for inputs, old_log_probs, advantages, old_values, returns, bonus_returns in self._minibatches(network):
+            log_probs, entropies, values, bonus_values = network.forward(inputs)
+            ratios = np.exp(log_probs - old_log_probs)
+            of_policy = clipped_surrogate(ratios, advantages, clip_range)
+            of_values = value_loss(values, returns, self.vf_coef, old_values, clip_range_vf)
+            seen["ratios"].append(ratios)
+            seen["entropies"].append(entropies)
+            seen["policy_gradient_loss"].append(of_policy.value)
+            seen["value_loss"].append(of_values.value)
+            bonus_gradient = None
+            if bonus_values is not None:
+                bonus_loss, bonus_gradient = value_loss(bonus_values, bonus_returns, self.vf_coef)
+                seen["bonus_value_loss"].append(bonus_loss)
+            if self.target_kl is not None and _approx_kl(ratios) > 1.5 * self.target_kl:
+                return False
+            network.backward(
+                Outputs(of_policy.gradient, -self.ent_coef / len(ratios), of_values.gradient, bonus_gradient)
+            )
+            network.step(self.max_grad_norm, value_learning_rate)
+        return True
+
+    def _record_training(self, seen: dict[str, list[Any]], **metrics: Any) -> None:
+        buffer, ratios, entropies = self.rollout_buffer, np.concatenate(seen.pop("ratios")), seen.pop("entropies")
+        metrics |= {name: float(np.mean(values)) for name, values in seen.items()}
+        metrics["entropy_loss"] = -float(np.concatenate(entropies).mean())
+        metrics["clip_fraction"] = float(np.mean(np.abs(ratios - 1) > metrics["clip_range"]))
+        last = {name: values[-1] for name, values in seen.items()}
+        of_critics = self.vf_coef * (last["value_loss"] + last.get("bonus_value_loss", 0))
+        metrics["loss"] = last["policy_gradient_loss"] - self.ent_coef * float(entropies[-1].mean()) + of_critics
         metrics["explained_variance"] = explained_variance(buffer.values.ravel(), buffer.returns.ravel())
-        if hasattr(buffer, "bonus_returns"):
+        if buffer.bonus_values is not None and buffer.bonus_returns is not None:
             bonus_fit = explained_variance(buffer.bonus_values.ravel(), buffer.bonus_returns.ravel())
             metrics["bonus_explained_variance"] = bonus_fit
         if hasattr(self.policy, "log_std"):
@@ -206,22 +343,49 @@ class DualCriticPPO(BonusAlgorithm, PPO):
                 self.logger.record(f"train/{name}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "bonus_critic", "_has_bonus_critic"]
 
-def _optional_fraction(name: str, value: float | None) -> float | None:
-    return None if value is None else check_number(name, value, 0, 1)
+    def save(
+        self,
+        path: str | Path | io.BufferedIOBase,
+        exclude: Iterable[str] | None = None,
+        include: Iterable[str] | None = None,
+    ) -> None:
+        """Save the model with its bonus. The bonus critic goes among the plain data, so stock PPO can load the rest."""
+        self._reward()
+        if (critic := self._update_bonus_critic()) is not None:
+            state = {"weights": critic.state_dict(), "optimizer": critic.optimizer.state_dict()}
+            vars(self)["bonus_critic_state"] = archive.dumps(state)
+        try:
+            super().save(path, exclude, include)
+        finally:
+            vars(self).pop("bonus_critic_state", None)
+
+    def _load_bonus_critic(self, weights: dict[str, Any], optimizer: dict[str, Any] | None) -> None:
+        if self._has_saved_bonus and self.bonus is not None:
+            critic = self._update_bonus_critic(any(name.startswith("features_extractor.") for name in weights))
+            assert critic is not None
+            critic.load_state_dict(weights)
+            if optimizer is not None:
+                critic.optimizer.load_state_dict(optimizer)
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        """Load the policy and its optimiser, from a ``DualCriticPPO`` or a stock PPO."""
+        is_dict = isinstance(load_path_or_dict, dict)
+        params = dict(load_path_or_dict if is_dict else load_from_zip_file(load_path_or_dict, False, device=device)[1])
+        critic_weights, critic_optimizer = params.pop("bonus_critic", None), None
+        if "policy.optimizer" in params and "network" in params["policy.optimizer"]["param_groups"][0]:
+            numbers = {parameter: number for number, parameter in enumerate(self.policy.parameters())}
+            indices = {name: [numbers[p] for p in own] for name, own in parameters_by_network(self.policy).items()}
+            split = migrations.split_ppo_optimizer(params["policy.optimizer"], indices)
+            params["policy.optimizer"], critic_optimizer = split
+        super().set_parameters(params, exact_match, device)
+        if critic_weights is not None:
+            self._load_bonus_critic(critic_weights, critic_optimizer)
 
 
-@contextmanager
-def _noting_rows(buffer: Any) -> Iterator[list[np.ndarray]]:
-    """Collect the rows that ``buffer.get`` draws, which it does not tell."""
-    get_samples, drawn = buffer._get_samples, []
-
-    def note_rows(rows: np.ndarray, *args: Any) -> Any:
-        drawn.append(rows)
-        return get_samples(rows, *args)
-
-    buffer._get_samples = note_rows
-    try:
-        yield drawn
-    finally:
-        del buffer._get_samples
+def _approx_kl(ratios: np.ndarray) -> float:
+    return float(np.mean(ratios - 1 - np.log(ratios)))

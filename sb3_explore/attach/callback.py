@@ -3,35 +3,37 @@
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.buffers import ReplayBuffer
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
-from torch import nn
 
-from sb3_explore.attach.attachment import Attachment
-from sb3_explore.attach.carried import LiveState
-from sb3_explore.attach.payer import BonusCoef, Payer, check_coefs
-from sb3_explore.attach.replay import draws_uniformly
+from sb3_explore.attach import patches, replay, saving
+from sb3_explore.attach.critic import shrink_critic
+from sb3_explore.attach.recorder import taken_actions
+from sb3_explore.attach.reward import BonusCoef, IntrinsicReward
 from sb3_explore.bonuses.names import BonusLike, make_bonus
 from sb3_explore.core import Bonus
 from sb3_explore.errors import UsageError
-from sb3_explore.features.networks import rescale
 from sb3_explore.features.spaces import batches_at_once
-from sb3_explore.returns import discounted_sum
+from sb3_explore.formulas.returns import discounted_sum
 
 
-class BonusCallback(Attachment):
+class BonusCallback(BaseCallback):
     """Adds a bonus to the algorithm that it is passed to.
 
     On-policy, the bonus flows back through GAE. Off-policy, it is scored when a batch is sampled, and never stored.
-    The model stays a plain SB3 model. Its zip carries the bonus's state, which a new callback picks up.
+    The model stays a plain SB3 model. Its zip carries the bonus's state, which a new callback goes on from.
 
     :param bonus: a bonus, or its class, name or import path
     :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
     :param reward_coef: multiplies the task's reward; 0 is pure exploration
     :param bonus_kwargs: keywords for a bonus given by class or name
     """
+
+    model: Any
 
     def __init__(
         self,
@@ -41,117 +43,106 @@ class BonusCallback(Attachment):
         bonus_kwargs: dict[str, Any] | None = None,
         verbose: int = 0,
     ) -> None:
-        check_coefs(bonus_coef, reward_coef)
-        super().__init__(Payer(make_bonus(bonus, bonus_kwargs), bonus_coef), reward_coef, verbose)
+        super().__init__(verbose)
+        self.intrinsic_reward = IntrinsicReward(make_bonus(bonus, bonus_kwargs), bonus_coef, reward_coef)
+        self._learn_locals: dict[str, Any] | None = None
         self._rewards: list[np.ndarray] = []
+        self._samples: list[Any] = []
 
     @property
     def bonus(self) -> Bonus:
-        return self.payer.bonus
+        return self.intrinsic_reward.bonus
 
-    def _init_callback(self) -> None:
-        model = self.model
+    def connect(self, model: BaseAlgorithm) -> None:
+        """Set the bonus up for ``model``. ``learn`` does this, so call it only to find mistakes sooner."""
         if hasattr(model, "bonus_kwargs"):
             raise UsageError(f"{type(model).__name__} takes its bonus as bonus=, not through a BonusCallback.")
         if not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm):
             raise UsageError(f"{type(model).__name__} has no rollout or replay buffer to add a bonus to.")
-        state = getattr(model, "bonus_state", None)
-        if isinstance(state, LiveState) and state.learn_started == model.start_time:
+        self._buffer = getattr(model, "replay_buffer", None)
+        patches.restore_sample(self._buffer)
+        saving.connect(model, self.intrinsic_reward)
+
+    def _init_callback(self) -> None:
+        self.connect(self.model)
+
+    def _on_training_start(self) -> None:
+        reward, was_reset = self.intrinsic_reward, self.locals.get("reset_num_timesteps", True)
+        # The model carries the reward of the last callback that connected. Two are one too many, and so is one twice.
+        if self.model.bonus_state.reward is not reward or self.locals is self._learn_locals:
             raise UsageError("A model takes one BonusCallback at a time. To combine two bonuses, pass first * second.")
-        self._restore_buffer()
-        super()._init_callback()
+        self._learn_locals = self.locals
+        reward.start(self.training_env, self.model._last_obs, was_reset)
+        if self._buffer is not None and reward.recorder is not None:
+            replay.end_windows(self._buffer, reward.recorder.observations, was_reset)
 
     def _on_rollout_start(self) -> None:
-        self._restore_buffer()
+        # SB3 ends a rollout before it trains on it, and the agent must get its rewards before the bonus learns.
+        self._finish_training(at_once=self._buffer is None)
         self._rewards = []
-        super()._on_rollout_start()
+        if self._buffer is not None:
+            self._buffer = self.model.replay_buffer
+            self.intrinsic_reward.follow(self._buffer)
 
     def _on_step(self) -> bool:
-        # A copy, since SB3 goes on to add the time-limit bootstrap to this array.
-        self._rewards.append(self.locals["rewards"].astype(np.float64))
-        return super()._on_step()
+        seen, reward = self.locals, self.intrinsic_reward
+        reward.record(taken_actions(seen), seen["new_obs"], seen["rewards"], seen["dones"], seen["infos"])
+        if self._buffer is None:
+            # A copy, since SB3 goes on to add the time-limit bootstrap to this array.
+            self._rewards.append(seen["rewards"].astype(np.float64))
+        else:
+            reward.flush()  # another callback may save the buffer at any step
+        return True
 
     def _on_rollout_end(self) -> None:
-        model: Any = self.model
-        if isinstance(self.model, OffPolicyAlgorithm):
-            _ScoredSample(model.replay_buffer, self).step_in()
-            return
-        # SB3 has already run GAE. GAE is linear, so what is added to the rewards can be summed on its own.
-        buffer = model.rollout_buffer
+        if self._buffer is None:
+            self._add_to_rollout()
+        else:
+            self._samples = []
+            self._steps_left = self.model.gradient_steps if replay.draws_uniformly(self._buffer) else 1
+            patches.ReplacedSample(self.model, self._sample)
+
+    def _on_training_end(self) -> None:
+        self._finish_training(at_once=True)
+        self.intrinsic_reward.stop()
+        self._learn_locals = None
+
+    def _finish_training(self, at_once: bool) -> None:
+        patches.restore_sample(self._buffer)
+        self.intrinsic_reward.update(at_once)
+        self.intrinsic_reward.log(self.logger)
+
+    def _add_to_rollout(self) -> None:
+        model, reward, rewards = self.model, self.intrinsic_reward, np.array(self._rewards)
+        buffer, scale = model.rollout_buffer, reward.scale
         dones = np.vstack([buffer.episode_starts[1:], self.locals["dones"]])
-        scale = self.payer.scale
-        coef_before, was_searching = scale.coef, scale.is_searching
-        rewards, bonuses = np.array(self._rewards), self.pay_rollout()
-        if was_searching and not scale.is_searching and scale.coef < coef_before:
-            self._shrink_values(scale.coef / coef_before, rewards, dones)
-        added = (self.reward_coef - 1) * rewards + bonuses
+        coef_before, had_no_reward = scale.coef, scale.no_reward_yet
+        model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)  # as SB3 is about to
+        streams = reward.compute_rollout(rewards, model._current_progress_remaining)
+        if had_no_reward and not scale.no_reward_yet and scale.coef < coef_before:
+            shrink_critic(model, scale.coef / coef_before, rewards, dones)
+        # SB3 has already run GAE. GAE is linear, so what is added to the rewards can be summed on its own.
+        added = streams.extrinsic - rewards + streams.intrinsic
         credit = discounted_sum(added, dones, buffer.gamma * buffer.gae_lambda)
         buffer.rewards += added
         buffer.advantages += credit
         buffer.returns += credit
-        self.record_share(bonuses, self.reward_coef * rewards)
+        reward.log(self.logger)
 
-    def _shrink_values(self, factor: float, rewards: np.ndarray, dones: np.ndarray) -> None:
-        """Lower the critic, and its part in this rollout, as the task's first pay has lowered the automatic scale.
-
-        Until now its values were mostly the bonus's. Beside them the goal would look like a loss, and be avoided.
-        """
-        model: Any = self.model
-        if not isinstance(model.policy.value_net, nn.Linear):
-            return
-        rescale(model.policy.value_net, factor)
-        buffer = model.rollout_buffer
-        earned = discounted_sum(rewards, dones, buffer.gamma * buffer.gae_lambda)
-        buffer.values *= factor
-        buffer.rewards[:] = rewards + factor * (buffer.rewards - rewards)  # the rest is the time limits' bootstrap
-        buffer.advantages[:] = earned + factor * (buffer.advantages - earned)
-        buffer.returns[:] = buffer.advantages + buffer.values
-
-    def _on_training_end(self) -> None:
-        self._restore_buffer()
-        super()._on_training_end()
-
-    def _restore_buffer(self) -> None:
-        buffer = getattr(self.model, "replay_buffer", None)
-        if buffer is not None and isinstance(buffer.sample, _ScoredSample):
-            buffer.sample.step_aside()
-
-
-class _ScoredSample:
-    """Stands in for the replay buffer's ``sample`` while the model trains.
-
-    Ctrl-C during training leaves it in place. It then saves as the real method, and steps aside in the next ``learn``.
-    """
-
-    def __init__(self, buffer: ReplayBuffer, callback: BonusCallback) -> None:
-        self._buffer = buffer
-        self._callback = callback
-        self._model = callback.model
-        self._learn_started = callback.model.start_time
-        self._replaced = vars(buffer).get("sample")
-        self._ready: list[Any] = []
-        self._steps_left = vars(self._model)["gradient_steps"] if draws_uniformly(buffer) else 1
-
-    def step_in(self) -> None:
-        vars(self._buffer)["sample"] = self
-
-    def step_aside(self) -> None:
-        del vars(self._buffer)["sample"]
-        if self._replaced is not None:
-            vars(self._buffer)["sample"] = self._replaced
-
-    def __call__(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        if self._model.start_time != self._learn_started:
-            self.step_aside()
-            return self._buffer.sample(batch_size, env=env)
-        if not self._ready or self._ready[0].rewards.shape[0] != batch_size:
+    def _sample(self, batch_size: int, env: VecNormalize | None) -> Any:
+        """Return a sample of the buffer, with reward_coef·r + bonus_coef·ξ in place of r."""
+        if not self._samples or self._samples[0].rewards.shape[0] != batch_size:
             # The bonus stands still while the model trains, and scoring many batches costs little more than one.
-            count = min(self._steps_left, batches_at_once(self._model.observation_space, batch_size))
-            self.step_aside()
-            self._ready = self._callback.sample(self._buffer, batch_size, env, max(count, 1))
-            self.step_in()
+            count = max(min(self._steps_left, batches_at_once(self.model.observation_space, batch_size)), 1)
+            buffer = self.model.replay_buffer
+            samples, windows = replay.sample_with_windows(buffer, batch_size, env, count)
+            task = np.array([sample.rewards.numpy(force=True) for sample in samples])
+            progress = self.model._current_progress_remaining
+            streams = self.intrinsic_reward.compute_replay(buffer, windows, task.ravel(), progress)
+            totals = (streams.extrinsic + streams.intrinsic).astype(np.float32).reshape(task.shape)
+            self._samples = [
+                sample._replace(rewards=th.as_tensor(rewards, device=sample.rewards.device))
+                for sample, rewards in zip(samples, totals, strict=True)
+            ]
         self._steps_left -= 1
-        return self._ready.pop(0)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._buffer, "sample")
+        return self._samples.pop(0)

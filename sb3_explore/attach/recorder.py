@@ -1,121 +1,121 @@
-"""Seeing a vectorised environment's steps as a bonus should: unnormalised, and with true final observations."""
+"""An environment's steps as a bonus should see them: unnormalised, and with true final observations."""
 
-from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
-from stable_baselines3.common.vec_env import (
-    VecEnv,
-    VecFrameStack,
-    VecNormalize,
-    unwrap_vec_normalize,
-    unwrap_vec_wrapper,
-)
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_explore.core import Bonus, Observations, Transitions
-from sb3_explore.core.transitions import put, take
-
-_ORIGINAL_FINAL = "original_terminal_observation"
+from sb3_explore.attach import patches
+from sb3_explore.attach.normalization import observation_normalizer
+from sb3_explore.core import EpisodeMemory, Observations, Transitions
+from sb3_explore.core.transitions import as_row, join, map_arrays, put, take
 
 
-def observation_normalizer(venv: VecEnv | None) -> VecNormalize | None:
-    """Return the ``VecNormalize`` that changes this environment's observations, if there is one."""
-    normalizer = unwrap_vec_normalize(venv) if venv is not None else None
-    return normalizer if normalizer is not None and normalizer.norm_obs else None
+class Recorded(NamedTuple):
+    """Consecutive steps, with one row for each environment, then one for each again, and so on.
 
-
-def original_space(venv: VecEnv) -> spaces.Space:
-    """Return the space of the observations before ``VecNormalize``, with bounds in the order of the data."""
-    normalizer = observation_normalizer(venv)
-    if normalizer is not None:
-        venv = normalizer.venv
-    space = venv.observation_space
-    stack = unwrap_vec_wrapper(venv, VecFrameStack)
-    if stack is not None and stack.observation_space == space:
-        space = _stacked_space(stack.stacked_obs)
-    if normalizer is not None and isinstance(space, spaces.Dict):
-        space = spaces.Dict({key: _image_before(normalizer, key, part) for key, part in space.items()})
-    return space
-
-
-def _stacked_space(stack: Any) -> spaces.Space:
-    # VecFrameStack repeats each bound (x x y y) but appends whole frames (x y x y).
-    frame = stack.observation_space
-    if isinstance(frame, spaces.Dict):
-        return spaces.Dict({key: _stacked_space(part) for key, part in stack.sub_stacked_observations.items()})
-    low, high = (np.concatenate([bound] * stack.n_stack, axis=stack.repeat_axis) for bound in (frame.low, frame.high))
-    return spaces.Box(low, high, dtype=frame.dtype)
-
-
-def _image_before(normalizer: VecNormalize, key: str, part: spaces.Space) -> spaces.Space:
-    # VecNormalize overwrites an image's entry in the Dict that it shares with the environment beneath it.
-    shape = part.shape or ()
-    if len(shape) == 3 and key in (normalizer.norm_obs_keys or ()):
-        overwritten = spaces.Box(-normalizer.clip_obs, normalizer.clip_obs, shape, np.float32)
-        return spaces.Box(0, 255, shape, np.uint8) if part == overwritten else part
-    return part
-
-
-class _KeepFinalObservations:
-    """Stands in for ``step_wait`` beneath ``VecNormalize``, which clips final observations beyond recovery.
-
-    A wrapper would do, but ``EvalCallback`` demands that the evaluation environment has the same wrappers.
+    :param ends: for each row that ends an episode, whether the environment said where it ended
     """
 
-    def __init__(self, venv: VecEnv) -> None:
-        self._step_wait = venv.step_wait
-
-    def __call__(self) -> Any:
-        step = self._step_wait()
-        for info in step[3]:
-            if "terminal_observation" in info:
-                info[_ORIGINAL_FINAL] = deepcopy(info["terminal_observation"])
-        return step
+    steps: Transitions
+    ends: dict[int, bool]
 
 
 class Recorder:
-    """Turns each step of ``venv`` into :class:`Transitions`, and holds the bonus's episode memory."""
+    """Collects steps at little cost, and turns many of them into :class:`Transitions` at once.
 
-    def __init__(self, venv: VecEnv, bonus: Bonus | None, observations: Observations) -> None:
-        self.venv = venv
-        self.normalizer = observation_normalizer(venv)
-        if self.normalizer is not None and not isinstance(self.normalizer.venv.step_wait, _KeepFinalObservations):
-            self.normalizer.venv.step_wait = _KeepFinalObservations(self.normalizer.venv)  # type: ignore[method-assign]
-        self._action_shape = (venv.num_envs, *(venv.action_space.shape or ()))
-        self.observations = self.original(observations)
-        self._memory = None if bonus is None else bonus.make_memory(venv.num_envs)
-        if self._memory is not None:
-            self._memory.begin(np.arange(venv.num_envs), self.observations)
+    :param observations: what the environment gave last, one row an environment
+    :param memory: gives the steps their episodic factors
+    """
 
-    def original(self, observations: Observations) -> Observations:
-        """Return a copy of the latest observations as they were before ``VecNormalize``."""
+    def __init__(self, env: VecEnv | gym.Env, observations: Observations, memory: EpisodeMemory | None = None) -> None:
+        self.env, self.memory = env, memory
+        self.n_envs = env.num_envs if isinstance(env, VecEnv) else 1
+        self.normalizer = observation_normalizer(env) if isinstance(env, VecEnv) else None
+        self._space: Any = env.observation_space
+        self._action_shape = (-1, *(env.action_space.shape or ()))
+        self._final_key = "terminal_observation" if self.normalizer is None else patches.ORIGINAL_FINAL
+        self._undo = patches.nothing_to_undo
+        self.restart(observations)
+
+    def open(self) -> None:
+        """Get ready to record. Until :meth:`close`, this may change the environment."""
+        if (undo := patches.keep_final_observations(self.normalizer)) is not patches.nothing_to_undo:
+            self._undo = undo
+
+    def close(self) -> None:
+        self._undo()
+        self._undo = patches.nothing_to_undo
+
+    def restart(self, observations: Observations) -> None:
+        """Begin new episodes in every environment. Call :meth:`take` first."""
+        self._observations = [self._original(observations)]
+        self._actions: list[np.ndarray] = []
+        self._finals: dict[int, Observations] = {}
+        self._latest = self._before_latest = observations
+        if self.memory is not None:
+            self.memory.begin(np.arange(self.n_envs), self.observations)
+
+    def __len__(self) -> int:
+        """How many steps of each environment wait for :meth:`take`."""
+        return len(self._actions)
+
+    @property
+    def observations(self) -> Observations:
+        """Where the environments are now."""
+        return self._observations[-1]
+
+    def continues_episode(self, env: VecEnv | None, last_obs: Observations) -> bool:
+        """Tell whether a model with this environment and these observations goes on from the last recorded step."""
+        # When a callback stops training, the environment has taken a step that the model has not noted.
+        return env is self.env and (last_obs is self._latest or last_obs is self._before_latest)
+
+    def _original(self, observations: Observations) -> Observations:
         if self.normalizer is not None:
             return self.normalizer.get_original_obs()
         if isinstance(observations, dict):
             # SB3's Dict replay buffer gives Discrete entries an extra axis, in place.
-            space: Any = self.venv.observation_space
-            return {key: np.array(part).reshape(len(part), *space[key].shape) for key, part in observations.items()}
+            return {key: np.array(part).reshape(-1, *self._space[key].shape) for key, part in observations.items()}
         return observations.copy()
 
-    def record_locals(self, seen: dict[str, Any]) -> Transitions:
-        """:meth:`record` the step in a callback's ``locals``."""
-        actions = seen["clipped_actions"] if "clipped_actions" in seen else seen["actions"]
-        return self.record(actions, seen["new_obs"], seen["dones"], seen["infos"])
+    def record(self, actions: np.ndarray, new_obs: Observations, dones: list[bool], infos: Any) -> None:
+        """Note the step that the environments have just taken."""
+        if True in dones:
+            for env, done in enumerate(dones):
+                if done:
+                    final = infos[env].get(self._final_key)
+                    self._finals[len(self) * self.n_envs + env] = None if final is None else as_row(final)
+        self._actions.append(np.array(actions))
+        self._observations.append(self._original(new_obs))
+        self._before_latest, self._latest = self._latest, new_obs
 
-    def record(self, actions: np.ndarray, new_obs: Observations, dones: np.ndarray, infos: Any) -> Transitions:
-        """Return the step that ``venv`` has just taken, one row an environment."""
-        current = self.original(new_obs)
-        step = Transitions(self.observations, np.array(actions).reshape(self._action_shape), current)
-        ended = dones.nonzero()[0]
-        if len(ended):
-            step.next_observations = deepcopy(current)
-            final = "terminal_observation" if self.normalizer is None else _ORIGINAL_FINAL
-            for env in ended.tolist():
-                put(step.next_observations, env, infos[env][final])
-        if self._memory is not None:
-            step.episodic_factors = self._memory.visit(step)
-            if len(ended):
-                self._memory.begin(ended, take(current, ended))
-        self.observations = current
-        return step
+    def take(self) -> Recorded:
+        """Return the steps since the last call. There must be at least one."""
+        if len(self._actions) == 1:
+            (observations, starts), (actions,) = self._observations, self._actions
+        else:
+            visited, actions = join(self._observations), np.concatenate(self._actions)
+            observations, starts = take(visited, slice(-self.n_envs)), take(visited, slice(self.n_envs, None))
+        steps, finals = Transitions(observations, actions.reshape(self._action_shape), starts), self._finals
+        self._observations, self._actions, self._finals = self._observations[-1:], [], {}
+        if finals:
+            steps.next_observations = map_arrays(np.copy, starts)
+            for row, final in finals.items():
+                # Some simulators give no final observation. The next episode's first must not pass for it.
+                put(steps.next_observations, row, take(observations, row) if final is None else take(final, 0))
+        if self.memory is not None:
+            steps.episodic_factors = self._factors(self.memory, steps, list(finals), starts)
+        return Recorded(steps, {row: final is not None for row, final in finals.items()} if finals else finals)
+
+    def _factors(self, memory: EpisodeMemory, steps: Transitions, ended: list[int], starts: Observations) -> np.ndarray:
+        if len(steps) == self.n_envs and not ended:
+            return np.array(memory.visit(steps), dtype=np.float64)
+        dones = np.zeros(len(steps), dtype=bool)
+        dones[ended] = True
+        return memory.visit_all(steps, dones.reshape(-1, self.n_envs), starts)
+
+
+def taken_actions(callback_locals: dict[str, Any]) -> np.ndarray:
+    """Return the actions that the environment got, from the ``locals`` of a callback."""
+    return callback_locals["clipped_actions" if "clipped_actions" in callback_locals else "actions"]

@@ -1,38 +1,101 @@
-"""Scoring replay rows when they are sampled. The buffer stays SB3's own, and never holds a bonus or refers to one."""
+"""Reading replay rows back as steps, so that the bonus is scored when they are sampled.
 
-from collections.abc import Callable
-from typing import Any
+The buffer stays SB3's own, and never holds a bonus or refers to one. A row's *place* is row·n_envs + environment.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_explore.attach import patches
 from sb3_explore.core import Observations, Transitions
 from sb3_explore.core.transitions import put, take
 from sb3_explore.errors import UsageError
-from sb3_explore.returns import n_step_weights
+from sb3_explore.formulas.returns import n_step_weights
+
+_UNIFORM_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 
 
-def note_step(buffer: ReplayBuffer, step: Transitions, dones: np.ndarray, keep_finals: bool) -> None:
-    """Keep, beside the row that the buffer is about to write, what the row itself will not hold.
+class Windows(NamedTuple):
+    """The steps whose rewards a sample sums: one a row, or for n-step returns up to n.
 
-    The notes are plain arrays on the buffer, so ``save_replay_buffer`` carries them.
-
-    :param keep_finals: the buffer's own final observations are clipped or overwritten
+    :param places: of every step that counts, row by row
+    :param weights: None for one step a row; else [rows, n], with γᵏ for each step that counts and 0 for the others
     """
-    notes = vars(buffer)
-    if step.episodic_factors is not None:
-        if "episodic_factors" not in notes:
-            notes["episodic_factors"] = np.zeros_like(buffer.rewards)
-        notes["episodic_factors"][buffer.pos] = step.episodic_factors
-    if keep_finals:
-        finals = notes.setdefault("final_observations", {})
-        for env, done in enumerate(dones):
-            if done:
-                finals[buffer.pos, env] = take(step.next_observations, [env])
-            else:
-                finals.pop((buffer.pos, env), None)
+
+    places: np.ndarray
+    weights: np.ndarray | None = None
+
+    def sum(self, rewards: np.ndarray) -> np.ndarray:
+        """Return each row's discounted sum of these rewards, which are one a place."""
+        if self.weights is None:
+            return rewards
+        terms = np.zeros(self.weights.shape)
+        terms[self.weights > 0] = rewards
+        return np.einsum("ij,ij->i", terms, self.weights)
+
+
+def windows_from(buffer: ReplayBuffer, places: np.ndarray) -> Windows:
+    """Return the windows that begin at these places. As in SB3, they stop at an episode's end or the newest row."""
+    if (n_steps := getattr(buffer, "n_steps", 1)) == 1:
+        return Windows(places)
+    n_envs = buffer.n_envs
+    places = (places[:, None] + np.arange(0, n_steps * n_envs, n_envs)) % buffer.rewards.size
+    ends = np.logical_or(buffer.dones.take(places), buffer.timeouts.take(places))
+    ends |= places // n_envs == (buffer.pos - 1) % buffer.buffer_size
+    weights = n_step_weights(ends, buffer.gamma)  # type: ignore[attr-defined]
+    return Windows(places[weights > 0], weights)
+
+
+def draws_uniformly(buffer: ReplayBuffer | None) -> bool:
+    """Tell whether this is one of SB3's plain buffers, whose draws ignore what is learned from them."""
+    return type(buffer) in _UNIFORM_BUFFERS
+
+
+def sample_with_windows(
+    buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, count: int = 1
+) -> tuple[list[Any], Windows]:
+    """Return ``count`` samples by the buffer's own method, and the steps in them."""
+    with patches.noting_sampled_rows(buffer) as indices:
+        samples = [buffer.sample(batch_size, env=env) for _ in range(count)]
+    places = [i[0] * buffer.n_envs + i[1] for i in indices if isinstance(i, tuple) and np.ndim(i[1]) == 1]
+    if sum(map(len, places)) != sum(sample.rewards.shape[0] for sample in samples):
+        raise UsageError(
+            f"Cannot tell which rows {type(buffer).__name__} sampled: it must read self.actions[rows, envs] once a row."
+        )
+    return samples, windows_from(buffer, np.concatenate(places))
+
+
+def gather(stored: Any, places: np.ndarray, space: Any) -> Observations:
+    """Return the entries of one of the buffer's arrays, or of a dict of them, in the shape of their space."""
+    if isinstance(stored, dict):
+        return {key: gather(part, places, space[key]) for key, part in stored.items()}
+    return stored.reshape(-1, *space.shape).take(places, axis=0)
+
+
+def next_observations(buffer: ReplayBuffer, places: np.ndarray) -> Observations:
+    """Return s′ as the buffer itself holds it."""
+    if buffer.optimize_memory_usage:
+        return gather(buffer.observations, (places + buffer.n_envs) % buffer.rewards.size, buffer.observation_space)
+    return gather(buffer.next_observations, places, buffer.observation_space)
+
+
+def stored_steps(buffer: ReplayBuffer, places: np.ndarray) -> Transitions:
+    """Return these rows as they were collected, with what is noted beside them. HER's new goals play no part."""
+    following = next_observations(buffer, places)
+    if finals := getattr(buffer, "final_observations", None):
+        for index in buffer.dones.take(places).nonzero()[0].tolist():
+            if (final := finals.get(divmod(places.item(index), buffer.n_envs))) is not None:
+                put(following, index, take(final, 0))
+    actions = gather(buffer.actions, places, space := buffer.action_space)
+    if type(space) is not spaces.Discrete and isinstance(space, spaces.Box):
+        actions = space.low + 0.5 * (actions + 1.0) * (space.high - space.low)  # they are stored in [−1, 1]
+    factors = getattr(buffer, "episodic_factors", None)
+    observations = gather(buffer.observations, places, buffer.observation_space)
+    return Transitions(observations, actions, following, None if factors is None else factors.take(places))
 
 
 def end_windows(buffer: ReplayBuffer, observations: Observations, was_reset: bool) -> None:
@@ -47,97 +110,3 @@ def end_windows(buffer: ReplayBuffer, observations: Observations, was_reset: boo
         buffer.dones[last, cut] = 1
         # A buffer that ignores time limits never rewrites this mark, which would outlive its row.
         buffer.timeouts[last, cut] = buffer.handle_timeout_termination
-
-
-def keep_last_observations(buffer: ReplayBuffer) -> None:
-    """Note where the last row led, before a reset overwrites that under ``optimize_memory_usage``."""
-    if buffer.optimize_memory_usage and buffer.size():
-        finals = vars(buffer).setdefault("final_observations", {})
-        for env, observation in enumerate(buffer.observations[buffer.pos]):
-            row = observation.reshape(1, *(buffer.observation_space.shape or ())).copy()
-            finals.setdefault(((buffer.pos - 1) % buffer.buffer_size, env), row)
-
-
-class _RowSpy:
-    """Stands in for ``buffer.actions`` during one ``sample``, to learn which rows were drawn.
-
-    Each of SB3's buffers draws them in a different private place, but all of them read the actions, in batch order.
-    """
-
-    def __init__(self, actions: np.ndarray) -> None:
-        self.actions = actions
-        self.reads: list[Any] = []
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        self.reads.append(index)
-        return self.actions[index]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.actions, name)
-
-
-def draws_uniformly(buffer: ReplayBuffer | None) -> bool:
-    """Tell whether the draws ignore what is learned from them, so that samples can be made early."""
-    return type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
-
-
-def sample_with_rows(
-    buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, count: int
-) -> tuple[list[Any], np.ndarray, np.ndarray]:
-    """Return ``count`` of the buffer's own samples, and the row and environment of each step in them."""
-    buffer.actions = spy = _RowSpy(buffer.actions)  # type: ignore[assignment]
-    try:
-        samples = [buffer.sample(batch_size, env=env) for _ in range(count)]
-    finally:
-        buffer.actions = spy.actions
-    reads = [index[:2] for index in spy.reads if isinstance(index, tuple) and np.ndim(index[1]) == 1]
-    if sum(len(rows) for rows, _ in reads) != sum(sample.rewards.shape[0] for sample in samples):
-        raise UsageError(
-            f"Cannot tell which rows {type(buffer).__name__} sampled: it must read self.actions[rows, envs] once a row."
-        )
-    rows, envs = reads[0] if len(reads) == 1 else map(np.concatenate, zip(*reads, strict=True))
-    return samples, rows, envs
-
-
-def bonus_sums(
-    buffer: ReplayBuffer, rows: np.ndarray, envs: np.ndarray, pay: Callable[[Transitions], np.ndarray]
-) -> np.ndarray:
-    """Return each row's bonus, summed over its n steps as its reward is."""
-    n_steps = getattr(buffer, "n_steps", 1)
-    if n_steps == 1:
-        return pay(stored_steps(buffer, rows, envs))
-
-    rows = (rows[:, None] + np.arange(n_steps)) % buffer.buffer_size
-    envs = np.broadcast_to(envs[:, None], rows.shape)
-    newest = (buffer.pos - 1) % buffer.buffer_size
-    ends = (buffer.dones[rows, envs] + buffer.timeouts[rows, envs] > 0) | (rows == newest)
-    terms = n_step_weights(ends, buffer.gamma)  # type: ignore[attr-defined]
-    counted = terms > 0
-    terms[counted] *= pay(stored_steps(buffer, rows[counted], envs[counted]))
-    return terms.sum(axis=1)
-
-
-def stored_steps(buffer: ReplayBuffer, rows: np.ndarray, envs: np.ndarray) -> Transitions:
-    """Return these rows as they were collected: HER's new goals play no part."""
-    places = rows * buffer.n_envs + envs
-    observations = _gather(buffer.observations, places, buffer.observation_space)
-    if buffer.optimize_memory_usage:
-        following = (places + buffer.n_envs) % buffer.rewards.size
-        next_observations = _gather(buffer.observations, following, buffer.observation_space)
-    else:
-        next_observations = _gather(buffer.next_observations, places, buffer.observation_space)
-    if finals := getattr(buffer, "final_observations", None):
-        for index in buffer.dones[rows, envs].nonzero()[0]:
-            if (final := finals.get((rows[index], envs[index]))) is not None:
-                put(next_observations, index, take(final, 0))
-    actions = _gather(buffer.actions, places, buffer.action_space)
-    if isinstance(space := buffer.action_space, spaces.Box):
-        actions = space.low + 0.5 * (actions + 1.0) * (space.high - space.low)  # they are stored in [−1, 1]
-    factors = getattr(buffer, "episodic_factors", None)
-    return Transitions(observations, actions, next_observations, None if factors is None else factors.take(places))
-
-
-def _gather(stored: Any, places: np.ndarray, space: Any) -> Observations:
-    if isinstance(stored, dict):
-        return {key: _gather(part, places, space[key]) for key, part in stored.items()}
-    return stored.reshape(-1, *space.shape).take(places, axis=0)

@@ -1,38 +1,53 @@
-"""The ``bonus_coef`` that applies when none is given."""
+"""The ``bonus_coef`` that applies when none is given. docs/scale.md gives the reason for each constant."""
 
+import math
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
-from sb3_explore.attach.first_rewards import FirstRewards
+import numpy as np
+
 from sb3_explore.features.moments import RecentMean
+
+#: - ``"dense"``: most steps earn reward, or the rewards vary smoothly and so follow the state. They show the way.
+#: - ``"effort"``: they are costs that the action decides, and idling would avoid them all.
+#: - ``"plain"``: anything else, such as no reward, or the same cost at each step until a goal.
+RewardKind: TypeAlias = Literal["dense", "effort", "plain"]
 
 # A bonus changes fastest at first, so the first half of calibration is not averaged into the second.
 CALIBRATION_STEPS = 4096
-# The mean bonus of a step, as a multiple of the task's reward a step. docs/scale.md gives the reason for each.
-DENSE_SHARE = 0.01
-PAID_SHARE = 0.5
-EFFORT_SHARE = 30.0
-SEARCHING_SHARE = 2.0
-# A task that has paid nothing gives no unit to go by. This stands out from a fresh network's noise.
-LEAST_SEARCHING_BONUS = 0.1
+# The mean intrinsic reward of a step, as a multiple of the task's reward a step.
+RATIO_IF_DENSE = 0.01
+RATIO_AFTER_REWARD = 0.5
+RATIO_TO_EFFORT = 30.0
+RATIO_BEFORE_REWARD = 2.0
+# A task with no reward yet gives no unit to go by. This stands out from a fresh network's noise.
+LEAST_BONUS_BEFORE_REWARD = 0.1
 _LONGEST_HORIZON = 1000
+# SB3's off-policy learners act at random for 100 steps. Later, the policy's own habits would make costs look smooth.
+_FIRST_STEPS = 100
+# Five standard errors from what independent rewards give.
+_SMOOTH_CORRELATION = 0.5
+_NEARLY_FREE = 0.05
 
 
 class AutoScale:
     """Sizes the bonus against the task's rewards at the start, and from then on holds the scale or lowers it.
 
-    It never rises again, so the bonus fades as states get familiar. Once the task has paid, the mean bonus is kept
-    below what putting off that pay for a step would cost, so that the agent gains nothing by farming it.
+    It never rises again, so the bonus fades as states get familiar. Once the agent has reached a reward or a goal, the
+    mean bonus stays below what a step's delay would cost, so that the agent gains nothing by lingering.
     """
 
     def __init__(self) -> None:
         self.gamma = 0.99
         self.coef = 1.0
         self.is_calibrated = False
-        #: Whether the latest scores were sized for a task that, after many steps, had not paid.
-        self.is_searching = False
-        self.first_rewards = FirstRewards()
-        self._has_paid = False
+        #: Whether the latest scores were sized for a task that, after many steps, had given no reward.
+        self.no_reward_yet = False
+        self.kind: RewardKind | None = None
+        self._first_steps: list[tuple[list[float], list[bool]]] = []
+        self._usual_reward = 0.0  # of the first steps, in the environment's units, as is the next
+        self._best_ending = -math.inf
+        self._best_reward = -math.inf
         self._is_second_half = False
         self._reward_rate = 0.0  # the highest that any environment's discounted mean of |r| has been
         self._traces: list[float] = []
@@ -43,17 +58,34 @@ class AutoScale:
         """Take the learner's discount, which says what a step's delay costs."""
         self.gamma = min(gamma, 1 - 1 / _LONGEST_HORIZON)
 
-    def see_rewards(self, rewards: list[float], reward_coef: float) -> None:
-        """Take in one step's rewards, one an environment."""
-        gamma, weight = self.gamma, (1 - self.gamma) * reward_coef
-        traces = self._traces if len(self._traces) == len(rewards) else [0.0] * len(rewards)
-        self._traces = [gamma * trace + weight * abs(reward) for trace, reward in zip(traces, rewards, strict=True)]
-        self._reward_rate = max(self._reward_rate, *self._traces)
-        self._has_paid = self._has_paid or reward_coef * max(rewards) > 0
-        self._unscored_steps += len(rewards)
+    def see_outcomes(self, rewards: list[float], terminated: list[bool]) -> None:
+        """Take in one step, with the environment's own rewards. Once ``kind`` is known, only episodes' ends matter."""
+        endings = (reward for reward, is_end in zip(rewards, terminated, strict=True) if is_end)
+        self._best_ending = max(self._best_ending, *endings, -math.inf)
+        if self.kind is None:
+            self._first_steps.append((rewards, terminated))
+            if (len(self._first_steps) - 1) * len(rewards) >= _FIRST_STEPS:
+                first, ends = map(np.array, zip(*self._first_steps, strict=True))
+                self._usual_reward, self._first_steps = float(np.median(first)), []
+                self.kind = _kind(first, ends, self._usual_reward)
+
+    def see_rewards(self, rewards: list[list[float]], reward_coef: float) -> None:
+        """Take in the task's rewards as the learner gets them, as [steps, environments]."""
+        gamma, weight, rate = self.gamma, (1 - self.gamma) * reward_coef, self._reward_rate
+        if len(self._traces) != len(rewards[0]):
+            self._traces = [0.0] * len(rewards[0])
+        for env, trace in enumerate(self._traces):
+            for step in rewards:
+                trace = gamma * trace + weight * abs(step[env])
+                if trace > rate:
+                    rate = trace
+            self._traces[env] = trace
+        self._reward_rate = rate
+        self._best_reward = max(self._best_reward, *map(max, rewards))
+        self._unscored_steps += len(rewards) * len(rewards[0])
 
     def see_scores(self, mean_size: float) -> None:
-        """Take in the mean size of the scores about to be paid, and move ``coef``."""
+        """Take in the mean size of the scores that are about to be multiplied, and move ``coef``."""
         # Scores are weighed by steps collected, so that replaying more or less does not change the pace.
         steps, self._unscored_steps = self._unscored_steps, 0
         half = CALIBRATION_STEPS // 2
@@ -61,29 +93,39 @@ class AutoScale:
             self._is_second_half, self._steps, self._scores = True, 0, RecentMean(self._scores.window)
         self._steps += steps
         self._scores.add(mean_size * steps, steps)
-        self.is_searching = not self._has_paid and (self._is_second_half or self._steps >= half)
+        has_succeeded = self._has_succeeded()
+        self.no_reward_yet = not has_succeeded and (self._is_second_half or self._steps >= half)
         if size := self._scores.value or mean_size:
-            fitting = self._largest_mean_bonus() / size
+            fitting = self._largest_mean_bonus(has_succeeded) / size
             self.coef = min(self.coef, fitting) if self.is_calibrated else fitting
             self.is_calibrated = self.is_calibrated or (self._is_second_half and self._steps >= half)
 
-    def _largest_mean_bonus(self) -> float:
-        kind = self.first_rewards.kind
-        # With reward_coef=0 there is no reward to go by.
-        if kind == "dense" and self._reward_rate:
-            return DENSE_SHARE * self._reward_rate
-        if self._has_paid:
-            return PAID_SHARE * self._reward_rate
-        return max((EFFORT_SHARE if kind == "effort" else SEARCHING_SHARE) * self._reward_rate, LEAST_SEARCHING_BONUS)
+    def _has_succeeded(self) -> bool:
+        if not self._reward_rate:  # as with reward_coef=0
+            return False
+        # Where time itself costs, the goal is a step that is free, or an end that is not punished.
+        costs_time = self.kind == "plain" and self._usual_reward < 0
+        return self._best_reward > 0 or (
+            costs_time and (self._best_reward == 0 or self._best_ending >= self._usual_reward)
+        )
+
+    def _largest_mean_bonus(self, has_succeeded: bool) -> float:
+        if self.kind == "dense" and self._reward_rate:
+            return RATIO_IF_DENSE * self._reward_rate
+        if has_succeeded:
+            return RATIO_AFTER_REWARD * self._reward_rate
+        ratio = RATIO_TO_EFFORT if self.kind == "effort" else RATIO_BEFORE_REWARD
+        return max(ratio * self._reward_rate, LEAST_BONUS_BEFORE_REWARD)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "coef": self.coef,
             "is_calibrated": self.is_calibrated,
-            "is_searching": self.is_searching,
+            "is_searching": self.no_reward_yet,
             "is_second_half": self._is_second_half,
-            "reward_kind": self.first_rewards.kind,
-            "has_paid": self._has_paid,
+            "reward_kind": self.kind,
+            "has_paid": self._has_succeeded(),
+            "usual_reward": self._usual_reward,
             "reward_rate": self._reward_rate,
             "steps": self._steps,
             "scores": asdict(self._scores),
@@ -91,9 +133,21 @@ class AutoScale:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.coef, self.is_calibrated = state["coef"], state["is_calibrated"]
-        self._is_second_half, self._has_paid = state["is_second_half"], state["has_paid"]
-        self._reward_rate, self._steps = state["reward_rate"], state["steps"]
-        self._scores = RecentMean(**state["scores"])
-        # A scale that was saved without its kind treated every task as plain.
-        self.first_rewards = FirstRewards(state.get("reward_kind", "plain"))
-        self.is_searching = state.get("is_searching", not self._has_paid and self._is_second_half)
+        self._is_second_half, self._reward_rate = state["is_second_half"], state["reward_rate"]
+        self._best_reward = math.inf if state["has_paid"] else -math.inf
+        self._steps, self._scores = state["steps"], RecentMean(**state["scores"])
+        self.kind, self._usual_reward = state.get("reward_kind", "plain"), state.get("usual_reward", 0.0)
+        self.no_reward_yet = state.get("is_searching", not state["has_paid"] and self._is_second_half)
+
+
+def _kind(rewards: np.ndarray, terminated: np.ndarray, usual: float) -> RewardKind:
+    earlier, later = rewards[:-1].ravel(), rewards[1:].ravel()
+    # One short burst, such as a few steps against a wall, is correlated too.
+    varies_throughout = np.ptp(earlier) > 0 and np.ptp(later) > 0 and np.mean(later != usual) > 0.5
+    if usual > 0 or (varies_throughout and np.corrcoef(earlier, later)[0, 1] > _SMOOTH_CORRELATION):
+        return "dense"
+    on_the_way = rewards[~terminated]
+    if not on_the_way.any() or not _NEARLY_FREE * usual <= on_the_way.max() <= 0:
+        return "plain"
+    # If nearly every step costs the same, the few that are free lie at a goal.
+    return "plain" if usual < 0 and np.mean(on_the_way == usual) > 2 / 3 else "effort"

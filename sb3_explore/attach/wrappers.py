@@ -11,44 +11,52 @@ from stable_baselines3.common.vec_env import (
     VecEnv,
     VecEnvWrapper,
     VecMonitor,
-    VecNormalize,
     is_vecenv_wrapped,
     unwrap_vec_normalize,
 )
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_explore.attach.payer import Payer, check_coefs
-from sb3_explore.attach.recorder import Recorder, original_space
+from sb3_explore.attach import patches
+from sb3_explore.attach.callers import CheckOnArrival, check_callers
+from sb3_explore.attach.normalization import original_space
+from sb3_explore.attach.reward import IntrinsicReward
 from sb3_explore.bonuses.names import BonusLike, make_bonus
-from sb3_explore.core import EpisodeMemory, Observations, Transitions
+from sb3_explore.core import Bonus, Observations
 from sb3_explore.core.transitions import as_row
-from sb3_explore.errors import UsageError
+from sb3_explore.errors import UsageError, check_bool
 
 
-class _StepPayer(Payer):
-    """Pays for each step as it happens, then learns from it."""
+class _StepRewards:
+    """What both wrappers do: score each step as it happens, then learn from it."""
 
-    def __init__(self, bonus: BonusLike, bonus_coef: float | None, reward_coef: float, bonus_kwargs: Any) -> None:
+    def _set_bonus(
+        self, bonus: Bonus, bonus_coef: float | None, reward_coef: float, training: bool, allow_replay: bool
+    ) -> None:
         if callable(bonus_coef):
             raise UsageError(
                 "A wrapper cannot follow a bonus_coef schedule: it does not know the progress of training."
             )
-        check_coefs(bonus_coef, reward_coef)
-        super().__init__(make_bonus(bonus, bonus_kwargs), bonus_coef)
-        self.reward_coef = reward_coef
+        self.bonus = bonus
+        self.intrinsic_reward = self.payer = IntrinsicReward(bonus, bonus_coef, reward_coef)
+        self.training = check_bool("training", training)
+        self._allow_replay = check_bool("allow_replay", allow_replay)
 
-    def settle(
-        self, step: Transitions, rewards: np.ndarray, infos: Any, training: bool, normalizer: VecNormalize | None = None
+    def _check_callers(self) -> Any:
+        # A frozen bonus never changes, so what replay stores stays right.
+        return check_callers(self._allow_replay or not self.training)
+
+    def _rewards(
+        self, actions: np.ndarray, observations: Observations, rewards: np.ndarray, dones: np.ndarray, infos: Any
     ) -> np.ndarray:
         """Return the learner's rewards, and write their two parts into ``infos``."""
-        if training:
-            self.see_rewards(rewards, self.reward_coef, normalizer)
-        bonuses = self.pay(step, training=training)
-        if training:
-            self.bonus.update(step)
-        for info, reward, bonus in zip(infos, rewards.tolist(), bonuses.tolist(), strict=True):
-            info["extrinsic_reward"], info["intrinsic_reward"] = float(reward), bonus
-        return self.reward_coef * rewards + bonuses
+        reward = self.intrinsic_reward
+        reward.training = self.training
+        reward.record(actions, observations, rewards, dones, infos)
+        extrinsic, intrinsic = reward.compute_rollout(rewards)
+        reward.update(at_once=True)
+        for info, of_task, of_bonus in zip(infos, rewards.tolist(), intrinsic.tolist(), strict=True):
+            info["extrinsic_reward"], info["intrinsic_reward"] = float(of_task), of_bonus
+        return extrinsic + intrinsic
 
 
 class _RecordedMonitor(Monitor, gym.utils.RecordConstructorArgs):
@@ -59,14 +67,15 @@ class _RecordedMonitor(Monitor, gym.utils.RecordConstructorArgs):
         Monitor.__init__(self, env)
 
 
-class BonusWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
+class BonusWrapper(_StepRewards, gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Gives ``reward_coef·r + bonus_coef·ξ`` as the reward, with a ``Monitor`` beneath it to log the task's return.
 
     :param bonus: a bonus, or its class, name or import path
     :param bonus_coef: multiplies the score; chosen automatically if left out
     :param reward_coef: multiplies the task's reward; 0 is pure exploration
     :param bonus_kwargs: keywords for a bonus given by class or name
-    :param training: while false, the bonus is paid but neither it nor its scale changes
+    :param training: while false, the bonus is added but neither it nor its scale changes
+    :param allow_replay: let an off-policy algorithm store the bonus, to measure the harm that this does
     """
 
     def __init__(
@@ -77,6 +86,7 @@ class BonusWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         reward_coef: float = 1.0,
         bonus_kwargs: dict[str, Any] | None = None,
         training: bool = True,
+        allow_replay: bool = False,
     ) -> None:
         if not isinstance(env, gym.Env):
             raise UsageError(
@@ -91,40 +101,36 @@ class BonusWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             reward_coef=reward_coef,
             bonus_kwargs=bonus_kwargs,
             training=training,
+            allow_replay=allow_replay,
             _disable_deepcopy=True,
         )
         gym.Wrapper.__init__(self, env if is_wrapped(env, Monitor) else _RecordedMonitor(env))
-        self.payer = _StepPayer(bonus, bonus_coef, reward_coef, bonus_kwargs)
-        self.bonus = self.payer.bonus
-        self.training = training
-        self._memory: EpisodeMemory | None = None
-        self._observations: Observations = None
+        self._set_bonus(make_bonus(bonus, bonus_kwargs), bonus_coef, reward_coef, training, allow_replay)
         # A bonus with no seed waits for the first reset, which brings one.
         if self.bonus.is_set_up or self.bonus.seed is not None:
-            self.bonus.prepare(self.observation_space, self.action_space)
+            self.bonus.setup(self.observation_space, self.action_space)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        if self._observations is None:
-            self.bonus.prepare(self.observation_space, self.action_space, seed)
-            self._memory = self.bonus.make_memory(1)
+        found = self._check_callers()
         observation, info = self.env.reset(seed=seed, options=options)
-        self._observations = as_row(observation)
-        if self._memory is not None:
-            self._memory.begin(np.arange(1), self._observations)
-        return observation, info
+        if (recorder := self.intrinsic_reward.recorder) is None:
+            self.bonus.setup(self.observation_space, self.action_space, seed)
+            self.intrinsic_reward.start(self.env, as_row(observation))
+        else:
+            recorder.restart(as_row(observation))
+        return observation, info | {"bonus_wrapper": found} if isinstance(found, CheckOnArrival) else info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        actions = np.array(action).reshape(1, *(self.action_space.shape or ()))
-        step = Transitions(self._observations, actions, as_row(observation))
-        if self._memory is not None:
-            step.episodic_factors = self._memory.visit(step)
-        self._observations, info = step.next_observations, dict(info)
-        (total,) = self.payer.settle(step, np.array([float(reward)]), [info], self.training)
-        return observation, float(total), terminated, truncated, info
+        # A time limit is left to the reset that follows. Only a true end matters to the automatic scale.
+        parts: dict[str, Any] = {"terminal_observation": observation}
+        step = np.array(action), as_row(observation), np.array([float(reward)]), np.array([bool(terminated)])
+        total = self._rewards(*step, [parts]).item()
+        del parts["terminal_observation"]
+        return observation, total, terminated, truncated, info | parts
 
 
-class VecBonusWrapper(VecEnvWrapper):
+class VecBonusWrapper(_StepRewards, VecEnvWrapper):
     """:class:`BonusWrapper` for an SB3 ``VecEnv``: one bonus, in this process, is shared by all its environments."""
 
     def __init__(
@@ -135,31 +141,36 @@ class VecBonusWrapper(VecEnvWrapper):
         reward_coef: float = 1.0,
         bonus_kwargs: dict[str, Any] | None = None,
         training: bool = True,
+        allow_replay: bool = False,
     ) -> None:
         if not isinstance(venv, VecEnv):
             raise UsageError(
                 f"VecBonusWrapper takes an SB3 VecEnv, as make_vec_env gives, not a {type(venv).__name__}."
             )
         refuse_wrapped(venv)
-        super().__init__(_monitored(venv))
+        self._set_bonus(make_bonus(bonus, bonus_kwargs), bonus_coef, reward_coef, training, allow_replay)
+        self._undo_monitor = patches.nothing_to_undo
+        if not (is_vecenv_wrapped(venv, VecMonitor) or all(venv.env_is_wrapped(Monitor))):
+            if (normalizer := unwrap_vec_normalize(venv)) is None:
+                venv = VecMonitor(venv)
+            else:
+                self._undo_monitor = patches.monitor_beneath(normalizer)
+        VecEnvWrapper.__init__(self, venv)
         # A copy, since a VecNormalize around this wrapper would rewrite the images of a Dict space in place.
         self._bonus_space = deepcopy(original_space(self.venv))
-        self._normalizer = unwrap_vec_normalize(venv)
-        self.payer = _StepPayer(bonus, bonus_coef, reward_coef, bonus_kwargs)
-        self.bonus = self.payer.bonus
-        self.training = training
         self._bonus_seed: int | None = None
         if self.bonus.is_set_up or self.bonus.seed is not None:
-            self.bonus.prepare(self._bonus_space, self.action_space)
+            self.bonus.setup(self._bonus_space, self.action_space)
 
     def seed(self, seed: int | None = None) -> Any:
         self._bonus_seed = seed
         return self.venv.seed(seed)
 
     def reset(self) -> VecEnvObs:
-        self.bonus.prepare(self._bonus_space, self.action_space, self._bonus_seed)
+        self._check_callers()
+        self.bonus.setup(self._bonus_space, self.action_space, self._bonus_seed)
         observations = self.venv.reset()
-        self._recorder = Recorder(self.venv, self.bonus, observations)
+        self.intrinsic_reward.start(self.venv, observations)
         return observations
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -168,19 +179,13 @@ class VecBonusWrapper(VecEnvWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
-        step = self._recorder.record(self._actions, observations, dones, infos)
-        totals = self.payer.settle(step, rewards, infos, self.training, self._normalizer)
+        totals = self._rewards(self._actions, observations, rewards, dones, infos)
         return observations, totals.astype(np.float32), dones, infos
 
-
-def _monitored(venv: VecEnv) -> VecEnv:
-    """Return ``venv`` with a monitor that sees the task's own rewards, and so lies beneath any ``VecNormalize``."""
-    if is_vecenv_wrapped(venv, VecMonitor) or all(venv.env_is_wrapped(Monitor)):
-        return venv
-    if (normalizer := unwrap_vec_normalize(venv)) is None:
-        return VecMonitor(venv)
-    normalizer.venv = VecMonitor(normalizer.venv)
-    return venv
+    def close(self) -> None:
+        super().close()
+        self.intrinsic_reward.stop()
+        self._undo_monitor()
 
 
 def refuse_wrapped(env: gym.Env | VecEnv) -> None:

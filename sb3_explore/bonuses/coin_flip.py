@@ -4,15 +4,16 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
-import torch as th
 from torch import nn
 
 from sb3_explore.bonuses.flip_replay import FlipReplay
-from sb3_explore.bonuses.network import Encoder, NetworkBonus
-from sb3_explore.bonuses.subject import check_on, states
-from sb3_explore.core import Observations, Transitions
+from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.models import Encoder
+from sb3_explore.bonuses.subject import check_on, states, subject
+from sb3_explore.core import Transitions
 from sb3_explore.errors import check_integer
 from sb3_explore.features.moments import Moments
+from sb3_explore.formulas.losses import squared_error, squared_norms
 
 # While the states seen are all alike the prior's variance is near 0, and any other state would score without limit.
 _LEAST_VARIANCE = 1e-4
@@ -20,7 +21,7 @@ _PRIOR_LIMIT = 5.0
 
 
 @dataclass(eq=False)
-class CoinFlip(NetworkBonus):
+class CoinFlip(LearnedBonus):
     """ξ = √mean(f(s)²) ≈ 1/√n, where f learns the mean of the ±1 coin flips that were drawn at each visit to s.
 
     f is a trained network plus a frozen, standardised one, the prior, which makes unseen states score about 1.
@@ -43,11 +44,12 @@ class CoinFlip(NetworkBonus):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.on = check_on(self.on)
-        for name in ("n_flips", "buffer_size", "replay_ratio"):
-            check_integer(name, getattr(self, name))
+        self.n_flips = check_integer("n_flips", self.n_flips, high=MAX_WIDTH)
+        self.buffer_size = check_integer("buffer_size", self.buffer_size)
+        self.replay_ratio = check_integer("replay_ratio", self.replay_ratio, high=1000)
 
     def _make_networks(self) -> dict[str, nn.Module]:
-        action_dim = self.action_dim if self.on == "state_action" else 0
+        action_dim = self.action_inputs.width if self.on == "state_action" else 0
         self.predictor = Encoder(self.inputs, self.net_arch, self.n_flips, action_dim)
         self.prior = Encoder(self.inputs, self.net_arch, self.n_flips, action_dim).requires_grad_(False)
         return {"predictor": self.predictor, "prior": self.prior}
@@ -59,27 +61,31 @@ class CoinFlip(NetworkBonus):
         keys = list(self.inputs.selection.spaces) if self.inputs.selection.is_dict else None
         self.replay = FlipReplay(self.observation_space, keys, self.action_space, self.n_flips, self.buffer_size)
 
-    def _network_inputs(self, observations: Observations, actions: np.ndarray) -> tuple[Any, th.Tensor | None]:
-        return self._encode(observations), self._encode_actions(actions) if self.on == "state_action" else None
+    def _standard_prior(self, inputs: Any) -> np.ndarray:
+        moments = self.prior_moments
+        prior = (self.prior.predict(inputs) - moments.mean) / np.sqrt(moments.variance + _LEAST_VARIANCE)
+        return prior.clip(-_PRIOR_LIMIT, _PRIOR_LIMIT)
 
-    def _mean_flips(self, observations: Observations, actions: np.ndarray) -> th.Tensor:
-        inputs, moments = self._network_inputs(observations, actions), self.prior_moments
-        deviation = self._tensor(np.sqrt(moments.variance + _LEAST_VARIANCE))
-        prior = (self.prior(*inputs) - self._tensor(moments.mean)) / deviation
-        return self.predictor(*inputs) + prior.clamp(-_PRIOR_LIMIT, _PRIOR_LIMIT)
+    def _score(self, batch: Transitions) -> np.ndarray:
+        inputs = self._encode(*subject(batch, self.on))
+        return np.sqrt(squared_norms(self.predictor.predict(inputs) + self._standard_prior(inputs)) / self.n_flips)
 
-    def _score(self, batch: Transitions) -> th.Tensor:
-        return self._mean_flips(states(batch, self.on), batch.actions).square().mean(dim=1).sqrt()
-
-    def _loss(self, batch: Transitions) -> th.Tensor:
-        visits = states(batch, self.on), batch.actions
-        self.prior_moments.update(self.prior(*self._network_inputs(*visits)).cpu().numpy())
-        self.replay.add(*visits, 2 * self.rng.integers(2, size=(len(batch), self.n_flips)) - 1)
+    def _learn(self, batch: Transitions) -> float:
+        self.prior_moments.update(self.prior.predict(self._encode(*subject(batch, self.on))))
+        new_flips = 2 * self.rng.integers(2, size=(len(batch), self.n_flips)) - 1
+        self.replay.add(states(batch, self.on), batch.actions, new_flips)
         slots = self.replay.draw(self.replay_ratio * len(batch), self.rng)
         observations, actions, flips = self.replay[slots]
-        means = self._mean_flips(observations, actions)
-        self.replay.note_replay(slots, means.detach().square().mean(dim=1).cpu().numpy())
-        return (means - self._tensor(flips)).square().mean()
+        inputs, predictor = (
+            self._encode(observations, actions if self.on == "state_action" else None),
+            self.predictor.network(),
+        )
+        means = predictor.forward(inputs) + self._standard_prior(inputs)
+        loss, gradient = squared_error(means - flips, weight=1 / self.n_flips)
+        predictor.backward(gradient)
+        predictor.step()
+        self.replay.note_replay(slots, squared_norms(means) / self.n_flips)
+        return loss
 
     def state_dict(self) -> dict[str, Any]:
         own = {"prior_moments": self.prior_moments.state_dict(), "replay": self.replay.state_dict()}

@@ -39,9 +39,17 @@ class CountBonus(CountingBonus):
         self._cells = Cells(list(self._selection.spaces.values()), self.bins, self.bounds)
         if self.on == "state_action":
             self._action_cells = Cells([self.action_space], int(np.max(self.bins)))
+            self._action_cells.reads_codes = False
 
     def keys(self, batch: Transitions) -> list[int]:
         keys = self._cells(self._selection(states(batch, self.on)))
         if self.on == "state_action":
             return Cells.pair(keys, self._action_cells([batch.actions]))
         return keys
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"reads_codes": self._cells.reads_codes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._cells.reads_codes = state.get("reads_codes", False)

@@ -17,7 +17,7 @@ class CountingBonus(Bonus):
 
     def build(self) -> None:
         self.counts: Counter[int] = Counter()
-        self._chunk = rows_at_once(self.observation_space)
+        self._rows_at_once = rows_at_once(self.observation_space)
         self._new_share = RecentMean()
 
     @abstractmethod
@@ -27,7 +27,7 @@ class CountingBonus(Bonus):
     def _all_keys(self, batch: Transitions) -> list[int]:
         self._require_setup()
         keys = []
-        for part in batch.split(self._chunk):
+        for part in batch.split(self._rows_at_once):
             keys += self.keys(part)
         return keys
 

@@ -5,21 +5,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_explore.bonuses.network import Encoder, NetworkBonus
+from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.models import Encoder, Model
 from sb3_explore.core import Transitions
 from sb3_explore.errors import check_integer
+from sb3_explore.formulas.losses import squared_error
+from sb3_explore.networks.modules import check_widths
 
 _KEPT_SHARE = 0.8  # of the steps, drawn anew for each model, so that the models differ in their data too
 
 
-class Ensemble(nn.Module):
+class Ensemble(Model):
     """ReLU networks of one shape that run as one product a layer: [rows, inputs] to [members, rows, outputs]."""
 
     def __init__(self, members: int, widths: Sequence[int]) -> None:
         super().__init__()
+        check_widths(widths, members)
         self.weights = nn.ParameterList(
             th.stack([nn.init.orthogonal_(th.empty(shape), math.sqrt(2)) for _ in range(members)])
             for shape in pairwise(widths)
@@ -34,7 +39,7 @@ class Ensemble(nn.Module):
 
 
 @dataclass(eq=False, kw_only=True)
-class Disagreement(NetworkBonus):
+class Disagreement(LearnedBonus):
     """ξ = the variance among several models' predictions of φ(s′) from φ(s) and a, averaged over the features.
 
     φ is random and frozen. Where s′ is noise, every model learns its mean, so they come to agree.
@@ -50,22 +55,29 @@ class Disagreement(NetworkBonus):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_integer("n_models", self.n_models, 2)
-        check_integer("feature_dim", self.feature_dim)
+        self.n_models = check_integer("n_models", self.n_models, 2, 1000)
+        self.feature_dim = check_integer("feature_dim", self.feature_dim, high=MAX_WIDTH)
 
     def _make_networks(self) -> dict[str, nn.Module]:
         self.encoder = Encoder(self.inputs, self.net_arch, self.feature_dim).requires_grad_(False)
-        self.models = Ensemble(self.n_models, [self.feature_dim + self.action_dim, *self.net_arch, self.feature_dim])
+        widths = [self.feature_dim + self.action_inputs.width, *self.net_arch, self.feature_dim]
+        self.models = Ensemble(self.n_models, widths)
         return {"encoder": self.encoder, "models": self.models}
 
-    def _predict(self, batch: Transitions) -> th.Tensor:
-        features = self.encoder(self._encode(batch.observations))
-        return self.models(th.cat([features, self._encode_actions(batch.actions)], dim=1))
+    def _model_inputs(self, batch: Transitions) -> np.ndarray:
+        features = self.encoder.predict(self.inputs(batch.observations))
+        return np.concatenate([features, self.action_inputs(batch.actions)], axis=1)
 
-    def _score(self, batch: Transitions) -> th.Tensor:
-        predictions = self._predict(batch)
-        return (predictions - predictions.mean(dim=0)).square().mean(dim=(0, 2))
+    def _score(self, batch: Transitions) -> np.ndarray:
+        predictions = self.models.predict(self._model_inputs(batch))
+        spread = predictions - predictions.sum(axis=0) / self.n_models
+        return np.einsum("mrf,mrf->r", spread, spread) / (self.n_models * self.feature_dim)
 
-    def _loss(self, batch: Transitions) -> th.Tensor:
-        errors = (self._predict(batch) - self.encoder(self._encode(batch.next_observations))).square().mean(dim=2)
-        return (errors * self._tensor(self.rng.random(errors.shape) < _KEPT_SHARE)).mean()
+    def _learn(self, batch: Transitions) -> float:
+        models = self.models.network()
+        errors = models.forward(self._model_inputs(batch)) - self.encoder.predict(self.inputs(batch.next_observations))
+        errors *= (self.rng.random(errors.shape[:2]) < _KEPT_SHARE)[..., None]
+        loss, gradient = squared_error(errors, weight=1 / errors[0].size)
+        models.backward(gradient)
+        models.step()
+        return loss

@@ -4,17 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import torch as th
+from torch import nn
 
-from sb3_explore.bonuses.dynamics import InverseModelBonus
+from sb3_explore.bonuses.dynamics import Dynamics
+from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
-from sb3_explore.errors import check_number
+from sb3_explore.errors import check_integer, check_number, check_size
 
 
 class EllipseMemory(EpisodeMemory):
     """Keeps C⁻¹ for each environment, where C = λI + Σφφᵀ over the episode's observations."""
 
     def __init__(self, n_envs: int, features: Callable[[Observations], np.ndarray], dim: int, ridge: float) -> None:
+        check_size("E3B's memory, n_envs × feature_dim × feature_dim,", n_envs, dim, dim, limit=500_000_000)
         self._features = features
         self._empty = np.eye(dim) / ridge
         self._inverses = np.tile(self._empty, (n_envs, 1, 1))
@@ -38,22 +40,34 @@ def _score_and_add(inverses: np.ndarray, features: np.ndarray) -> np.ndarray:
 
 
 @dataclass(eq=False, kw_only=True)
-class E3B(InverseModelBonus):
+class E3B(LearnedBonus):
     """ξ = φ(s′)ᵀC⁻¹φ(s′): how far s′ lies outside the ellipse of the episode's earlier observations.
 
     It is worked out when the step is collected, with the features φ of that moment.
 
     :param ridge: λ in C = λI + Σφφᵀ
+    :param feature_dim: how many numbers φ gives
+    :param seed: of the networks; derived from the model's if left out
     """
 
     ridge: float = 0.1
+    feature_dim: int = 32
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("ridge", self.ridge, 0, above=True)
+        self.feature_dim = check_integer("feature_dim", self.feature_dim, high=MAX_WIDTH)
+
+    def _make_networks(self) -> dict[str, nn.Module]:
+        self.dynamics = Dynamics(self.inputs, self.action_inputs, self.net_arch, self.feature_dim)
+        return self.dynamics.networks
 
     def make_memory(self, n_envs: int) -> EpisodeMemory:
-        return EllipseMemory(n_envs, self.features, self.feature_dim, self.ridge)
+        return EllipseMemory(n_envs, self.dynamics.features, self.feature_dim, self.ridge)
 
-    def _score(self, batch: Transitions) -> th.Tensor:
-        return self._tensor(batch.factors())
+    def _score(self, batch: Transitions) -> np.ndarray:
+        return np.array(batch.factors())
+
+    def _learn(self, batch: Transitions) -> float:
+        return self.dynamics.learn(batch)

@@ -1,6 +1,5 @@
 """Visit counts that start again with each episode."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -9,6 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_explore.core import Bonus, EpisodeMemory, Observations, Transitions
+from sb3_explore.core.transitions import take
+from sb3_explore.errors import check_bool
 from sb3_explore.features.cells import Cells, check_bins
 from sb3_explore.features.moments import RecentMean
 from sb3_explore.features.spaces import Select, Selection
@@ -23,18 +24,33 @@ class VisitMemory(EpisodeMemory):
         self._selection = Selection(space, select)
         self._cells = Cells(list(self._selection.spaces.values()), bins, bounds)
         self._first_visit_only = first_visit_only
-        self._counts: list[Counter[int]] = [Counter() for _ in range(n_envs)]
+        self._counts: list[dict[int, int]] = [{} for _ in range(n_envs)]
+
+    def _keys(self, observations: Observations) -> list[int]:
+        return self._cells(self._selection(observations))
 
     def begin(self, envs: np.ndarray, observations: Observations) -> None:
-        for env, key in zip(envs, self._cells(self._selection(observations)), strict=True):
-            self._counts[env] = Counter([key])
+        for env, key in zip(envs, self._keys(observations), strict=True):
+            self._counts[env] = {key: 1}
 
     def visit(self, step: Transitions) -> np.ndarray:
-        visits = []
-        for counts, key in zip(self._counts, self._cells(self._selection(step.next_observations)), strict=True):
-            counts[key] += 1
-            visits.append(counts[key])
-        return np.equal(visits, 1).astype(np.float64) if self._first_visit_only else 1 / np.sqrt(visits)
+        return self._factors(self._keys(step.next_observations), {})
+
+    def visit_all(self, steps: Transitions, dones: np.ndarray, starts: Observations) -> np.ndarray:
+        ended = dones.ravel().nonzero()[0]
+        first_keys = dict(zip(ended.tolist(), self._keys(take(starts, ended)), strict=True)) if len(ended) else {}
+        return self._factors(self._keys(steps.next_observations), first_keys)
+
+    def _factors(self, keys: list[int], first_keys: dict[int, int]) -> np.ndarray:
+        """:param first_keys: for each row that ends an episode, the cell in which the next episode begins"""
+        visits, n_envs = [], len(self._counts)
+        for row, key in enumerate(keys):
+            counts = self._counts[row % n_envs]
+            counts[key] = count = counts.get(key, 0) + 1
+            visits.append(count)
+            if row in first_keys:
+                self._counts[row % n_envs] = {first_keys[row]: 1}
+        return (np.array(visits) == 1).astype(np.float64) if self._first_visit_only else 1 / np.sqrt(visits)
 
 
 @dataclass(eq=False)
@@ -43,7 +59,7 @@ class EpisodicCount(Bonus):
 
     :param bins: cells along each continuous dimension: one number, or one a dimension
     :param bounds: (low, high) of the grid, in place of the observation space's
-    :param first_visit_only: if false, the n-th visit pays 1/√n
+    :param first_visit_only: if false, the n-th visit scores 1/√n
     :param select: the indices or Dict keys that count as novel
     """
 
@@ -55,6 +71,7 @@ class EpisodicCount(Bonus):
 
     def __post_init__(self) -> None:
         check_bins(self.bins)
+        check_bool("first_visit_only", self.first_visit_only)
 
     def build(self) -> None:
         self.make_memory(1)  # fails now on settings that do not fit the space

@@ -2,15 +2,40 @@
 
 from dataclasses import dataclass
 
-import torch as th
+import numpy as np
+from torch import nn
 
-from sb3_explore.bonuses.dynamics import ForwardModelBonus
+from sb3_explore.bonuses.dynamics import Dynamics
+from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
 from sb3_explore.core import Transitions
+from sb3_explore.errors import check_integer, check_number
+from sb3_explore.formulas.losses import squared_norms
 
 
 @dataclass(eq=False, kw_only=True)
-class ICM(ForwardModelBonus):
-    """ξ = ½‖F(φ(s), a) − φ(s′)‖²: how badly a forward model F predicts the step, in learned features φ."""
+class ICM(LearnedBonus):
+    """ξ = ½‖F(φ(s), a) − φ(s′)‖²: how badly a forward model F predicts the step, in learned features φ.
 
-    def _score(self, batch: Transitions) -> th.Tensor:
-        return self._forward_error(*self._before_and_after(batch), self._encode_actions(batch.actions))
+    :param forward_weight: how much a forward model's error shapes φ, where the inverse model's counts 1
+    :param feature_dim: how many numbers φ gives
+    :param seed: of the networks; derived from the model's if left out
+    """
+
+    forward_weight: float = 0.0
+    feature_dim: int = 32
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("forward_weight", self.forward_weight, 0)
+        self.feature_dim = check_integer("feature_dim", self.feature_dim, high=MAX_WIDTH)
+
+    def _make_networks(self) -> dict[str, nn.Module]:
+        self.dynamics = Dynamics(self.inputs, self.action_inputs, self.net_arch, self.feature_dim, self.forward_weight)
+        return self.dynamics.networks
+
+    def _score(self, batch: Transitions) -> np.ndarray:
+        return squared_norms(self.dynamics.forward_errors(batch)) / 2
+
+    def _learn(self, batch: Transitions) -> float:
+        return self.dynamics.learn(batch)

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch as th
 from torch import nn
 
-from sb3_explore.bonuses.distillation import Distillation
-from sb3_explore.bonuses.dynamics import InverseModelBonus
+from sb3_explore.bonuses.dynamics import Dynamics
+from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.models import Distillation
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
-from sb3_explore.errors import check_integer, check_number
+from sb3_explore.errors import check_integer, check_number, check_size
 from sb3_explore.features.moments import Moments
+from sb3_explore.formulas.losses import squared_error, squared_norms
 
 _CLUSTER_DISTANCE = 0.008  # neighbours nearer than this share of the mean count as the same state
 _PSEUDO_COUNT = 0.001
@@ -23,11 +24,12 @@ _LEAST_MEAN = 1e-8  # keeps rounding errors from passing for distances while the
 
 
 class NeighbourMemory(EpisodeMemory):
-    """Keeps the features of each episode's last ``size`` observations, and pays 1/√(a soft count of near ones)."""
+    """Keeps the features of each episode's last ``size`` observations, and gives 1/√(a soft count of near ones)."""
 
     def __init__(
         self, n_envs: int, features: Callable[[Observations], np.ndarray], dim: int, size: int, k: int, epsilon: float
     ) -> None:
+        check_size("NGU's memory, n_envs × memory_size × feature_dim,", n_envs, size, dim, limit=1_000_000_000)
         self._features, self._size, self._k, self._epsilon = features, size, k, epsilon
         self._envs = np.arange(n_envs)
         self._points = np.zeros((n_envs, size, dim))
@@ -69,7 +71,7 @@ class NeighbourMemory(EpisodeMemory):
 
 
 @dataclass(eq=False, kw_only=True)
-class NGU(InverseModelBonus):
+class NGU(LearnedBonus):
     """ξ = the episode's novelty of s′, from its nearest neighbours in learned features, times a lifelong multiplier.
 
     The multiplier is 1 + (e − mean)/deviation, kept within [1, ``max_multiplier``], where e is RND's error at s′.
@@ -79,6 +81,8 @@ class NGU(InverseModelBonus):
     :param memory_size: how many of an episode's latest observations are kept
     :param max_multiplier: 1 leaves the episodic part alone
     :param output_dim: how many numbers each of RND's networks gives
+    :param feature_dim: how many numbers φ gives
+    :param seed: of the networks; derived from the model's if left out
     """
 
     k: int = 10
@@ -86,40 +90,43 @@ class NGU(InverseModelBonus):
     memory_size: int = 1000
     max_multiplier: float = 5.0
     output_dim: int = 16
+    feature_dim: int = 32
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_integer("k", self.k)
+        self.k = check_integer("k", self.k)
         check_number("kernel_epsilon", self.kernel_epsilon, 0, above=True)
-        check_integer("memory_size", self.memory_size, self.k)
+        self.memory_size = check_integer("memory_size", self.memory_size, self.k, 1_000_000)
         check_number("max_multiplier", self.max_multiplier, 1)
-        check_integer("output_dim", self.output_dim)
+        self.output_dim = check_integer("output_dim", self.output_dim, high=MAX_WIDTH)
+        self.feature_dim = check_integer("feature_dim", self.feature_dim, high=MAX_WIDTH)
 
     def _make_networks(self) -> dict[str, nn.Module]:
+        self.dynamics = Dynamics(self.inputs, self.action_inputs, self.net_arch, self.feature_dim)
         self.distillation = Distillation(self.inputs, self.net_arch, self.output_dim)
-        return super()._make_networks() | {"distillation": self.distillation}
+        return self.dynamics.networks | {"distillation": self.distillation}
 
     def build(self) -> None:
         super().build()
         self.error_moments = Moments()
 
     def make_memory(self, n_envs: int) -> EpisodeMemory:
-        return NeighbourMemory(n_envs, self.features, self.feature_dim, self.memory_size, self.k, self.kernel_epsilon)
+        features = self.dynamics.features
+        return NeighbourMemory(n_envs, features, self.feature_dim, self.memory_size, self.k, self.kernel_epsilon)
 
-    def _errors(self, batch: Transitions) -> th.Tensor:
-        return self.distillation(self._encode(batch.next_observations)).square().sum(dim=1)
-
-    def _score(self, batch: Transitions) -> th.Tensor:
-        factors, moments = self._tensor(batch.factors()), self.error_moments
+    def _score(self, batch: Transitions) -> np.ndarray:
+        moments = self.error_moments
         if moments.count == 0 or moments.variance == 0:
-            return factors
-        surprise = (self._errors(batch) - float(moments.mean)) / math.sqrt(moments.variance)
-        return factors * (1 + surprise).clamp(1, self.max_multiplier)
+            return np.array(batch.factors())
+        errors = squared_norms(self.distillation.errors(self.inputs(batch.next_observations)))
+        surprise = (errors - moments.mean) / math.sqrt(moments.variance)
+        return batch.factors() * (1 + surprise).clip(1, self.max_multiplier)
 
-    def _loss(self, batch: Transitions) -> th.Tensor:
-        errors = self._errors(batch)
-        self.error_moments.update(errors.detach().cpu().numpy())
-        return super()._loss(batch) + errors.mean()
+    def _learn(self, batch: Transitions) -> float:
+        loss, errors = self.distillation.learn(self.inputs(batch.next_observations), squared_error)
+        self.error_moments.update(squared_norms(errors))
+        return loss + self.dynamics.learn(batch)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"error_moments": self.error_moments.state_dict()}

@@ -26,7 +26,7 @@ class Normalized(Bonus):
         self._call = ((self.bonus,), {})  # saved as the bonus itself, since loading follows no import path
 
     def build(self) -> None:
-        self.bonus.prepare(self.observation_space, self.action_space, self.seed)
+        self.bonus.setup(self.observation_space, self.action_space, self.seed)
 
     @property
     def deviation(self) -> float:

@@ -4,25 +4,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch as th
+import numpy as np
 from torch import nn
 
-from sb3_explore.bonuses.distillation import Distillation
 from sb3_explore.bonuses.episodic_count import VisitMemory
-from sb3_explore.bonuses.network import NetworkBonus
+from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.models import Distillation
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
-from sb3_explore.errors import check_integer, check_number
+from sb3_explore.core.transitions import join, take
+from sb3_explore.errors import check_bool, check_integer, check_number
 from sb3_explore.features.cells import check_bins
+from sb3_explore.formulas.losses import distance, squared_norms
 
 
 @dataclass(eq=False, kw_only=True)
-class NovelD(NetworkBonus):
+class NovelD(LearnedBonus):
     """ξ = max(e(s′) − α·e(s), 0) on the episode's first visit to s′'s cell, else 0. e is RND's error, unsquared.
 
     :param alpha: α, the share of the novelty left behind that is taken off
     :param bins: cells along each continuous dimension: one number, or one a dimension
     :param bounds: (low, high) of the grid, in place of the observation space's
-    :param episodic: if false, every visit pays, as suits a product with ``E3B``
+    :param episodic: if false, every visit counts, as suits a product with ``E3B``
     :param output_dim: how many numbers each network gives
     :param seed: of the networks; derived from the model's if left out
     """
@@ -38,7 +40,8 @@ class NovelD(NetworkBonus):
         super().__post_init__()
         check_number("alpha", self.alpha, 0)
         check_bins(self.bins)
-        check_integer("output_dim", self.output_dim)
+        check_bool("episodic", self.episodic)
+        self.output_dim = check_integer("output_dim", self.output_dim, high=MAX_WIDTH)
 
     def _make_networks(self) -> dict[str, nn.Module]:
         self.distillation = Distillation(self.inputs, self.net_arch, self.output_dim)
@@ -53,12 +56,19 @@ class NovelD(NetworkBonus):
             return None
         return VisitMemory(n_envs, self.observation_space, self.select, self.bins, self.bounds, first_visit_only=True)
 
-    def _novelty(self, observations: Observations) -> th.Tensor:
-        return self.distillation(self._encode(observations)).norm(dim=1)
+    def _score(self, batch: Transitions) -> np.ndarray:
+        if not self.episodic or batch.episodic_factors is None:
+            return self._gains(batch.observations, batch.next_observations)
+        # A step back to a visited cell scores 0 whatever the networks say, so they are spared it.
+        scores = batch.episodic_factors.astype(np.float64)
+        if len(rows := scores.nonzero()[0]):
+            scores[rows] *= self._gains(take(batch.observations, rows), take(batch.next_observations, rows))
+        return scores
 
-    def _score(self, batch: Transitions) -> th.Tensor:
-        gain = (self._novelty(batch.next_observations) - self.alpha * self._novelty(batch.observations)).relu()
-        return gain * self._tensor(batch.factors()) if self.episodic else gain
+    def _gains(self, observations: Observations, next_observations: Observations) -> np.ndarray:
+        errors = self.distillation.errors(self.inputs(join([observations, next_observations])))
+        novelty, rows = np.sqrt(squared_norms(errors)), len(errors) // 2
+        return np.maximum(novelty[rows:] - self.alpha * novelty[:rows], 0.0)
 
-    def _loss(self, batch: Transitions) -> th.Tensor:
-        return self._novelty(batch.next_observations).mean()
+    def _learn(self, batch: Transitions) -> float:
+        return self.distillation.learn(self.inputs(batch.next_observations), distance)[0]

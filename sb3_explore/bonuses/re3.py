@@ -7,11 +7,12 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_explore.bonuses.network import Encoder, EncodingBonus
+from sb3_explore.bonuses.learned import MAX_WIDTH, EncodingBonus
+from sb3_explore.bonuses.models import Encoder
 from sb3_explore.bonuses.squashed import SquashedSelection
-from sb3_explore.bonuses.subject import check_on, states
+from sb3_explore.bonuses.subject import check_on, subject
 from sb3_explore.core import Transitions
-from sb3_explore.errors import check_integer
+from sb3_explore.errors import check_integer, check_size
 from sb3_explore.features.inputs import Inputs
 
 _ROUNDING = 1e-5  # features this near, as a share of their size, are the same features
@@ -39,9 +40,10 @@ class RE3(EncodingBonus):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.on = check_on(self.on)
-        check_integer("k", self.k)
-        check_integer("buffer_size", self.buffer_size, self.k + 1)
-        check_integer("feature_dim", self.feature_dim)
+        self.k = check_integer("k", self.k)
+        self.buffer_size = check_integer("buffer_size", self.buffer_size, self.k + 1)
+        self.feature_dim = check_integer("feature_dim", self.feature_dim, high=MAX_WIDTH)
+        check_size("buffer_size × feature_dim", self.buffer_size, self.feature_dim, limit=500_000_000)
 
     def _make_inputs(self) -> Inputs:
         if self.features_extractor_class is None:
@@ -49,7 +51,7 @@ class RE3(EncodingBonus):
         return super()._make_inputs()
 
     def _make_networks(self) -> dict[str, nn.Module]:
-        action_dim = self.action_dim if self.on == "state_action" else 0
+        action_dim = self.action_inputs.width if self.on == "state_action" else 0
         self.encoder = Encoder(self.inputs, self.net_arch, self.feature_dim, action_dim).requires_grad_(False)
         return {"encoder": self.encoder}
 
@@ -58,26 +60,25 @@ class RE3(EncodingBonus):
         # Each row is y, then ‖y‖². As a buffer, it is saved and moved with the encoder.
         self.networks.register_buffer("store", th.zeros(self.buffer_size, self.feature_dim + 1, device=self.device))
         self.steps_seen = 0
-        self._chunk = min(self._chunk, max(1, _DISTANCES_AT_ONCE // self.buffer_size))
+        self._rows_at_once = min(self._rows_at_once, max(1, _DISTANCES_AT_ONCE // self.buffer_size))
 
     @property
     def _store(self) -> th.Tensor:
         return self.networks.get_buffer("store")
 
     def _features(self, batch: Transitions) -> th.Tensor:
-        actions = self._encode_actions(batch.actions) if self.on == "state_action" else None
-        return self.encoder(self._encode(states(batch, self.on)), actions)
+        return th.as_tensor(self.encoder.predict(self._encode(*subject(batch, self.on))), device=self.device)
 
-    def _score(self, batch: Transitions) -> th.Tensor:
+    def _score(self, batch: Transitions) -> np.ndarray:
         if self.steps_seen <= self.k:
-            return th.ones(len(batch)).log1p()
+            return np.log1p(np.ones(len(batch)))
         queries, stored = self._features(batch), self._store[: self.steps_seen]
         # ‖y‖² − 2·x·y ranks the neighbours in one product, but rounds too coarsely to be their distance.
         ranks = nn.functional.pad(-2 * queries, (0, 1), value=1.0) @ stored.T
         nearest = stored[ranks.topk(self.k + 1, largest=False, sorted=False).indices, :-1]
         distances = (nearest - queries[:, None]).norm(dim=2).sort().values
         is_stored = distances[:, 0] <= _ROUNDING * queries.norm(dim=1)
-        return th.where(is_stored, distances[:, self.k], distances[:, self.k - 1]).log1p()
+        return th.where(is_stored, distances[:, self.k], distances[:, self.k - 1]).log1p().numpy(force=True)
 
     def update(self, batch: Transitions) -> None:
         self._require_setup()
@@ -86,7 +87,9 @@ class RE3(EncodingBonus):
         slots = np.where(steps < self.buffer_size, steps, self.rng.random(len(batch)) * (steps + 1)).astype(np.int64)
         row_by_slot = {slot: row for row, slot in enumerate(slots.tolist()) if slot < self.buffer_size}
         if row_by_slot:
-            features = th.cat([self._features(part) for part in batch[list(row_by_slot.values())].split(self._chunk)])
+            kept = batch[list(row_by_slot.values())]
+            with self._threads_for(len(kept)):
+                features = th.cat([self._features(part) for part in kept.split(self._rows_at_once)])
             if not features.isfinite().all():
                 raise FloatingPointError("The environment returned an observation that is not finite.")
             self._store[list(row_by_slot)] = th.cat([features, features.square().sum(1, keepdim=True)], dim=1)

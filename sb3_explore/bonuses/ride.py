@@ -4,29 +4,44 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch as th
+import numpy as np
+from torch import nn
 
-from sb3_explore.bonuses.dynamics import ForwardModelBonus
+from sb3_explore.bonuses.dynamics import Dynamics
 from sb3_explore.bonuses.episodic_count import VisitMemory
+from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
 from sb3_explore.core import EpisodeMemory, Transitions
+from sb3_explore.errors import check_integer, check_number
 from sb3_explore.features.cells import check_bins
+from sb3_explore.formulas.losses import squared_norms
 
 
 @dataclass(eq=False, kw_only=True)
-class RIDE(ForwardModelBonus):
+class RIDE(LearnedBonus):
     """ξ = ‖φ(s′) − φ(s)‖/√n: how far the step moves learned features φ, on the episode's n-th visit to s′'s cell.
 
     :param bins: cells along each continuous dimension: one number, or one a dimension
     :param bounds: (low, high) of the grid, in place of the observation space's
+    :param forward_weight: how much a forward model's error shapes φ, where the inverse model's counts 1
+    :param feature_dim: how many numbers φ gives
+    :param seed: of the networks; derived from the model's if left out
     """
 
     bins: int | Sequence[int] = 20
     bounds: Any = None
     forward_weight: float = 0.25
+    feature_dim: int = 32
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_bins(self.bins)
+        check_number("forward_weight", self.forward_weight, 0)
+        self.feature_dim = check_integer("feature_dim", self.feature_dim, high=MAX_WIDTH)
+
+    def _make_networks(self) -> dict[str, nn.Module]:
+        self.dynamics = Dynamics(self.inputs, self.action_inputs, self.net_arch, self.feature_dim, self.forward_weight)
+        return self.dynamics.networks
 
     def build(self) -> None:
         super().build()
@@ -35,6 +50,9 @@ class RIDE(ForwardModelBonus):
     def make_memory(self, n_envs: int) -> EpisodeMemory:
         return VisitMemory(n_envs, self.observation_space, self.select, self.bins, self.bounds, first_visit_only=False)
 
-    def _score(self, batch: Transitions) -> th.Tensor:
-        before, after = self._before_and_after(batch)
-        return (after - before).norm(dim=1) * self._tensor(batch.factors())
+    def _score(self, batch: Transitions) -> np.ndarray:
+        before, after = self.dynamics.before_and_after(batch)
+        return np.sqrt(squared_norms(after - before)) * batch.factors()
+
+    def _learn(self, batch: Transitions) -> float:
+        return self.dynamics.learn(batch)

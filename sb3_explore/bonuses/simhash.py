@@ -13,7 +13,7 @@ from sb3_explore.bonuses.squashed import SquashedSelection
 from sb3_explore.bonuses.subject import check_on, states
 from sb3_explore.core import Observations, Transitions
 from sb3_explore.core.bonus import derive_seed
-from sb3_explore.errors import check_integer
+from sb3_explore.errors import check_integer, check_size
 from sb3_explore.features.cells import Cells
 from sb3_explore.features.inputs import Inputs
 from sb3_explore.features.spaces import Select
@@ -25,12 +25,15 @@ class Hyperplanes:
     def __init__(self, space: spaces.Space, select: Select, bits: int, rng: np.random.Generator) -> None:
         self._inputs = Inputs(SquashedSelection(space, select))
         width = self._flat(create_empty_array(space, n=0)).shape[1]
+        check_size("bits × inputs", bits, width)
         self.normals = rng.standard_normal((bits, width), dtype=np.float32)
         self.offsets = rng.standard_normal(bits, dtype=np.float32)
         self._weights = rng.integers(2**63, size=bits)  # folds any number of bits into 64
 
     def _flat(self, rows: Observations) -> th.Tensor:
-        return th.cat([part.flatten(1) for part in self._inputs(rows, th.device("cpu"))], dim=1)
+        inputs = self._inputs(rows)
+        parts = [inputs] if self._inputs.is_flat else inputs
+        return th.cat([th.from_numpy(part).flatten(1) for part in parts], dim=1)
 
     def __call__(self, rows: Observations) -> list[int]:
         heights = (self._flat(rows) @ th.from_numpy(self.normals.T)).numpy() + self.offsets
@@ -38,10 +41,12 @@ class Hyperplanes:
             raise FloatingPointError("The environment returned an observation that is not finite, and has no hash.")
         return ((heights > 0) @ self._weights).tolist()
 
-    def state_dict(self) -> dict[str, np.ndarray]:
-        return {"normals": self.normals, "offsets": self.offsets, "weights": self._weights}
+    def state_dict(self) -> dict[str, Any]:
+        arrays = {"normals": self.normals, "offsets": self.offsets, "weights": self._weights}
+        return arrays | {"reads_codes": self._inputs.reads_codes}
 
-    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._inputs.reads_codes = state.get("reads_codes", False)
         self.normals, self.offsets, self._weights = state["normals"], state["offsets"], state["weights"]
 
 
@@ -62,10 +67,10 @@ class SimHash(CountingBonus):
     select: Select = None
 
     def __post_init__(self) -> None:
-        check_integer("bits", self.bits)
+        self.bits = check_integer("bits", self.bits)
         self.on = check_on(self.on)
         if self.seed is not None:
-            check_integer("seed", self.seed, 0)
+            self.seed = check_integer("seed", self.seed, 0)
 
     def build(self) -> None:
         super().build()

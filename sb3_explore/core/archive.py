@@ -13,7 +13,9 @@ import torch as th
 from gymnasium import spaces
 
 import sb3_explore
+from sb3_explore.core import migrations
 from sb3_explore.errors import UsageError
+from sb3_explore.files import check_format_version
 
 FORMAT_VERSION = 1
 
@@ -51,8 +53,7 @@ def loads(data: bytes, source: str, *, allow_pickle: bool = False) -> Any:
             raise zipfile.BadZipFile(f"Bad checksum for {damaged}")
         arrays = np.load(io.BytesIO(data), allow_pickle=False)
         tree = json.loads(arrays["tree"].tobytes())
-        if tree["format_version"] > FORMAT_VERSION:
-            raise UsageError(f"{source} has format version {tree['format_version']}. Upgrade sb3-explore to open it.")
+        check_format_version(source, tree["format_version"], FORMAT_VERSION)
         return _Reader(arrays, allow_pickle).decode(tree["value"])
     except UsageError:
         raise
@@ -92,9 +93,10 @@ def _space_fields(space: spaces.Space) -> dict[str, Any]:
     return fields
 
 
-def _unpickle(data: bytes) -> Any:
+def unpickle(data: bytes) -> Any:
+    """Load a pickle of this release or an earlier one. Stored models name this function."""
     try:
-        return cloudpickle.loads(data)
+        return migrations.unpickle(data)
     except (AttributeError, ImportError) as error:
         raise UsageError(f"This model's bonus needs code that cannot be imported: {error}.") from error
 
@@ -169,7 +171,7 @@ class _Reader:
             case ["class", name]:
                 return _find_class(name)
             case ["pickle", index] if self.allow_pickle:
-                return _unpickle(self.arrays[f"arr_{index}"].tobytes())
+                return unpickle(self.arrays[f"arr_{index}"].tobytes())
             case [kind, items]:
                 return _SEQUENCES[kind](map(self.decode, items))
         return node

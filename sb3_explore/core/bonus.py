@@ -1,22 +1,17 @@
 """The interface of a bonus."""
 
-import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import wraps
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_explore.core import archive
-from sb3_explore.core.transitions import Observations, Transitions
+from sb3_explore.core.transitions import Observations, Transitions, take
 from sb3_explore.errors import UsageError
-from sb3_explore.files import replacing
-from sb3_explore.lookup import importing_nothing
 
 SelfBonus = TypeVar("SelfBonus", bound="Bonus")
 
@@ -27,13 +22,17 @@ def derive_seed(seed: int | None, stream: int) -> int:
 
 
 def _once(setup: Callable[..., None]) -> Callable[..., None]:
-    """Have a ``setup`` note its spaces, and on later calls only check them."""
+    """Have a ``setup`` note its spaces and seed, and on later calls only check the spaces."""
 
     @wraps(setup)
-    def setup_once(self: "Bonus", observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    def setup_once(
+        self: "Bonus", observation_space: spaces.Space, action_space: spaces.Space, seed: int | None = None
+    ) -> None:
         if self.is_set_up:
             self._check_spaces(observation_space, action_space)
             return
+        if self.seed is None:
+            self.seed = derive_seed(seed, stream=0)
         self.observation_space, self.action_space = observation_space, action_space
         setup(self, observation_space, action_space)
         self._spaces = (observation_space, action_space)
@@ -52,6 +51,20 @@ class EpisodeMemory(ABC):
     def visit(self, step: Transitions) -> np.ndarray:
         """Return each row's episodic factor, then remember the step. Row i is from environment i."""
 
+    def visit_all(self, steps: Transitions, dones: np.ndarray, starts: Observations) -> np.ndarray:
+        """Return the factors of consecutive steps, as :meth:`visit` and :meth:`begin` would. Override it for speed.
+
+        :param steps: one row for each environment, then one for each again, and so on
+        :param dones: [steps, environments], true where an episode ends
+        :param starts: for each row, the observation that its environment went on from
+        """
+        factors, n_envs = [], dones.shape[1]
+        for index, step in enumerate(steps.split(n_envs)):
+            factors.append(np.array(self.visit(step), dtype=np.float64))
+            if len(ended := dones[index].nonzero()[0]):
+                self.begin(ended, take(starts, index * n_envs + ended))
+        return np.concatenate(factors)
+
 
 class Bonus(ABC):
     """A measure of novelty. A subclass needs :meth:`score` and :meth:`update`; the rest is optional."""
@@ -60,6 +73,8 @@ class Bonus(ABC):
     action_space: spaces.Space
     seed: int | None = None
     device = th.device("cpu")
+    #: How many more steps :meth:`update` needs before any score changes. Until then, steps may be held back.
+    steps_until_change = 1
     _call: tuple[tuple[Any, ...], dict[str, Any]]
     _spaces: tuple[spaces.Space, spaces.Space]
 
@@ -112,15 +127,12 @@ class Bonus(ABC):
         return "_spaces" in vars(self)
 
     @_once
-    def setup(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        """Fit the bonus to an environment. A bonus that is set up keeps what it learned."""
-        self.build()
+    def setup(self, observation_space: spaces.Space, action_space: spaces.Space, seed: int | None = None) -> None:
+        """Fit the bonus to an environment. A bonus that is set up keeps what it learned.
 
-    def prepare(self, observation_space: spaces.Space, action_space: spaces.Space, seed: int | None = None) -> None:
-        """Call :meth:`setup`, after deriving a missing seed from ``seed``."""
-        if self.seed is None and not self.is_set_up:
-            self.seed = derive_seed(seed, stream=0)
-        self.setup(observation_space, action_space)
+        :param seed: a bonus with no seed of its own derives one from this
+        """
+        self.build()
 
     def _require_setup(self) -> None:
         if not self.is_set_up:
@@ -142,65 +154,13 @@ class Bonus(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the bonus to ``path``. If that fails, a file already there stays whole."""
-        data = archive.dumps(self.snapshot())
-        with replacing(path) as draft:
-            draft.write_bytes(data)
+        from sb3_explore.core.snapshots import save_bonus
+
+        save_bonus(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str], device: th.device | str = "cpu") -> "Bonus":
         """Read a bonus that :meth:`save` wrote. No code from the file runs, so import a class of your own first."""
-        snapshot = archive.loads(Path(path).read_bytes(), str(path))
-        try:
-            with importing_nothing():
-                bonus = Bonus.from_recipe(snapshot["recipe"])
-                bonus.restore(snapshot)
-        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise UsageError(f"{path} is damaged, or does not fit the class that it names: {error}") from error
-        return bonus.to(device)
+        from sb3_explore.core.snapshots import load_bonus
 
-    def _arguments(self) -> dict[str, Any]:
-        call = inspect.signature(self.__init__).bind(*self._call[0], **self._call[1])  # type: ignore[misc]
-        call.apply_defaults()
-        return call.arguments
-
-    def recipe(self) -> dict[str, Any]:
-        """Return the class and its arguments. Defaults are filled in, since a later release may change them."""
-        arguments = {
-            name: {"recipe": value.recipe()} if isinstance(value, Bonus) else value
-            for name, value in self._arguments().items()
-        }
-        return {"class": type(self), "arguments": arguments}
-
-    @staticmethod
-    def from_recipe(recipe: dict[str, Any]) -> "Bonus":
-        """Return a fresh bonus like the one that gave this :meth:`recipe`."""
-        cls = recipe["class"]
-        if not issubclass(cls, Bonus):
-            raise TypeError(f"{cls.__name__} is not a bonus")
-        call = inspect.signature(cls.__init__).bind_partial(None)
-        for name, value in recipe["arguments"].items():
-            is_bonus = isinstance(value, dict) and list(value) == ["recipe"]
-            call.arguments[name] = Bonus.from_recipe(value["recipe"]) if is_bonus else value
-        return cls(*call.args[1:], **call.kwargs)
-
-    def snapshot(self) -> dict[str, Any]:
-        """Return everything that :meth:`from_recipe` and :meth:`restore` need."""
-        cls = type(self)
-        if cls.load_state_dict is Bonus.load_state_dict:
-            raise NotImplementedError(f"{cls.__name__} needs state_dict and load_state_dict to be saved.")
-        snapshot = {"recipe": self.recipe(), "spaces": vars(self).get("_spaces"), "seed": self.seed, "state": None}
-        if self.is_set_up or (cls.build is Bonus.build and cls.setup is Bonus.setup):
-            return snapshot | {"state": self.state_dict()}
-        # It has no state yet, but the bonuses that it was made from may have.
-        parts = {name: part.snapshot() for name, part in self._arguments().items() if isinstance(part, Bonus)}
-        return snapshot | {"parts": parts}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        """Bring a fresh bonus to where it was at :meth:`snapshot`."""
-        self.seed = snapshot["seed"]
-        for name, part in snapshot.get("parts", {}).items():
-            self._arguments()[name].restore(part)
-        if snapshot["spaces"] is not None:
-            self.prepare(*snapshot["spaces"])
-        if snapshot["state"] is not None:
-            self.load_state_dict(snapshot["state"])
+        return load_bonus(path).to(device)

@@ -19,7 +19,7 @@ class Product(Bonus):
 
     def build(self) -> None:
         for stream, bonus in enumerate((self.first, self.second)):
-            bonus.prepare(self.observation_space, self.action_space, derive_seed(self.seed, stream))
+            bonus.setup(self.observation_space, self.action_space, derive_seed(self.seed, stream))
         self._both_episodic = self.first.make_memory(1) is not None and self.second.make_memory(1) is not None
 
     def score(self, batch: Transitions) -> np.ndarray:
@@ -29,6 +29,10 @@ class Product(Bonus):
         self.first.update(batch)
         if self.second is not self.first:
             self.second.update(self._for_second(batch))
+
+    @property
+    def steps_until_change(self) -> int:  # type: ignore[override]
+        return min(self.first.steps_until_change, self.second.steps_until_change)
 
     def _for_second(self, batch: Transitions) -> Transitions:
         # The stored factor is the product of both memories' factors, so only one bonus may apply it.
@@ -68,3 +72,6 @@ class _BothMemories(EpisodeMemory):
 
     def visit(self, step: Transitions) -> np.ndarray:
         return self.first.visit(step) * self.second.visit(step)
+
+    def visit_all(self, steps: Transitions, dones: np.ndarray, starts: Observations) -> np.ndarray:
+        return self.first.visit_all(steps, dones, starts) * self.second.visit_all(steps, dones, starts)

@@ -1,7 +1,8 @@
 """A batch of steps (s, a, s′)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,11 +11,20 @@ import numpy as np
 Observations: TypeAlias = Any
 
 
+def map_arrays(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Apply ``function`` to an array, or to each array in a dict, list or tuple. ``others`` have the same layout."""
+    if isinstance(first, dict):
+        return {key: map_arrays(function, part, *(other[key] for other in others)) for key, part in first.items()}
+    if isinstance(first, list | tuple):
+        return type(first)(map_arrays(function, *parts) for parts in zip(first, *others, strict=True))
+    return function(first, *others)
+
+
 def take(observations: Observations, rows: Any) -> Observations:
     """Index the rows of an array, or of every array in a dict."""
-    if isinstance(observations, dict):
-        return {key: part[rows] for key, part in observations.items()}
-    return observations[rows]
+    if type(observations) is np.ndarray:
+        return observations[rows]
+    return map_arrays(itemgetter(rows), observations)
 
 
 def join(batches: Sequence[Observations]) -> Observations:
@@ -31,7 +41,7 @@ def as_row(observation: Any) -> Observations:
     return np.array([observation])
 
 
-def put(observations: Observations, row: int, observation: Any) -> None:
+def put(observations: Observations, row: Any, observation: Any) -> None:
     """Overwrite one row with one observation."""
     if isinstance(observations, dict):
         for key, part in observations.items():

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import parse_env_id
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
-from sb3_explore.algorithms.vec_env import DirectVecEnv
+from sb3_explore.envs.vector import DirectVecEnv
 from sb3_explore.errors import UsageError, choose
 from sb3_explore.experiments.keywords import with_none
 from sb3_explore.lookup import import_object

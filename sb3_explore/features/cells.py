@@ -1,5 +1,6 @@
 """A fixed grid over a space, for counting."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,19 +8,26 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_explore.errors import UsageError, check_integer
-from sb3_explore.features.spaces import finite_bounds, flat_size, is_code_grid
+from sb3_explore.features.spaces import finite_bounds, flat_size, holds_codes, is_bytes, is_code_grid
 
 # A dimension with no bounds is cut evenly in asinh(x), with `bins` cells to this span: about −3.6 to 3.6.
 _UNBOUNDED_SPAN = 4.0
+# More would fall out of the processor's cache.
+_VALUES_AT_ONCE = 2**15
 
 
 class Cells:
     """Maps rows to the keys of their cells. The grid depends on no data, so a cell never moves.
 
+    Bytes that hold codes are not cut up, since all codes would fall into the lowest bin. Each value is its own cell.
+
     :param parts: the spaces whose product is cut up
     :param bins: cells along each continuous dimension: one number, or one a dimension
     :param bounds: (low, high) in place of the spaces' own, each one number or one a continuous dimension
     """
+
+    #: Whether codes are told apart. Counts that were stored without this are of the plain grid's cells.
+    reads_codes = False
 
     def __init__(self, parts: Sequence[spaces.Space], bins: int | Sequence[int], bounds: Any = None) -> None:
         low, width, bounded, continuous = map(np.concatenate, zip(*map(_axes, parts), strict=True))
@@ -30,20 +38,32 @@ class Cells:
         counts[continuous] = _spread("bins", bins, size)
         self._unbounded = np.flatnonzero(continuous & ~bounded)
         width[self._unbounded] = _UNBOUNDED_SPAN
-        self._low, self._width, self._bins = low, width, counts
-        self._first = np.where(bounded, 0, -(2.0**62))
-        self._last = np.where(bounded, counts - 1, 2.0**62)
+        self._low, self._width, self._bins = low[None], width[None], counts[None]
+        self._first = np.where(bounded, 0, -(2.0**62))[None]
+        self._last = np.where(bounded, counts - 1, 2.0**62)[None]
+        self._is_unbounded = (continuous & ~bounded)[None]
         self._multipliers = _scrambled_odd_numbers(len(low))
+        ends = np.cumsum([flat_size(part) for part in parts]).tolist()
+        self._byte_columns = {
+            index: slice(end - flat_size(part), end)
+            for index, (part, end) in enumerate(zip(parts, ends, strict=True))
+            if bounds is None and is_bytes(part) and not is_code_grid(part)
+        }
+        self.reads_codes = True
+        self._rows_at_once = max(1, _VALUES_AT_ONCE // len(low))
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[int]:
         """Return one 64-bit key a row: a hash of the cell's coordinates, so that no table spans the grid."""
-        if len(arrays[0]) == 0:
-            return []
-        values = np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1, dtype=np.float64)
-        if np.isnan(values).any():
-            raise FloatingPointError("The environment returned an observation that holds NaN, which is in no cell.")
+        keys: list[int] = []
+        rows, size = len(arrays[0]), self._rows_at_once
+        for start in range(0, rows, size):
+            keys += self._keys([array.reshape(rows, -1)[start : start + size] for array in arrays])
+        return keys
+
+    def _keys(self, arrays: list[np.ndarray]) -> list[int]:
+        values = arrays[0].astype(np.float64) if len(arrays) == 1 else np.concatenate(arrays, axis=1, dtype=np.float64)
         if len(self._unbounded):
-            values[:, self._unbounded] = np.arcsinh(values[:, self._unbounded])
+            np.arcsinh(values, out=values, where=self._is_unbounded)
         # In place, since on a large grid each new array costs more than its arithmetic.
         values -= self._low
         values *= self._bins
@@ -51,7 +71,12 @@ class Cells:
         np.floor(values, out=values)
         np.maximum(values, self._first, out=values)
         np.minimum(values, self._last, out=values)
-        return (values.astype(np.int64) @ self._multipliers).tolist()
+        if math.isnan(np.add.reduce(values, axis=None)):
+            raise FloatingPointError("The environment returned an observation that holds NaN, which is in no cell.")
+        for index, columns in self._byte_columns.items() if self.reads_codes else ():
+            rows = holds_codes(arrays[index])
+            values[rows, columns] = -1.0 - arrays[index][rows]  # below zero, where no bin lies
+        return values.astype(np.int64).dot(self._multipliers).tolist()
 
     @staticmethod
     def pair(first: list[int], second: list[int]) -> list[int]:
@@ -62,7 +87,7 @@ class Cells:
 def check_bins(bins: Any) -> None:
     """Raise unless ``bins`` is a positive whole number, or a list of them."""
     for count in np.ravel(bins).tolist():
-        check_integer("bins", count)
+        check_integer("bins", count, high=10**15)
 
 
 def _axes(space: spaces.Space) -> tuple[np.ndarray, ...]:

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_explore.errors import UsageError, check_number
-from sb3_explore.features.spaces import finite_bounds, flat_size, is_code_grid
+from sb3_explore.features.spaces import finite_bounds, flat_size
 
 
 class ScaledExtractor(BaseFeaturesExtractor):
@@ -37,8 +37,8 @@ class GridExtractor(BaseFeaturesExtractor):
     CODES_BY_CHANNEL = (11, 6, 3)
 
     def __init__(self, observation_space: spaces.Space) -> None:
-        shape = observation_space.shape
-        if shape is None or not is_code_grid(observation_space) or shape[0] != len(self.CODES_BY_CHANNEL):
+        shape = observation_space.shape or ()
+        if len(shape) != 3 or observation_space.dtype != np.uint8 or shape[0] != len(self.CODES_BY_CHANNEL):
             raise UsageError(f"GridExtractor needs MiniGrid's view, channels first, not {observation_space}.")
         super().__init__(observation_space, sum(self.CODES_BY_CHANNEL) * shape[1] * shape[2])
         sizes = th.tensor(self.CODES_BY_CHANNEL)
@@ -50,3 +50,9 @@ class GridExtractor(BaseFeaturesExtractor):
         tiles = observations.flatten(2)
         tiles = th.where(tiles < 1, (tiles * 255).round_(), tiles)
         return tiles.index_select(1, self.channels).eq_(self.codes).flatten(1)
+
+    def encode(self, observations: np.ndarray) -> np.ndarray:
+        """Do the same in NumPy, for views that nothing has divided."""
+        tiles = np.asarray(observations, dtype=np.uint8).reshape(len(observations), len(self.CODES_BY_CHANNEL), -1)
+        matches = tiles.take(self.channels.numpy(), axis=1) == self.codes.numpy().astype(np.uint8)
+        return matches.reshape(len(tiles), -1).astype(np.float32)

@@ -14,43 +14,63 @@ from torch import nn
 from sb3_explore.core import Observations
 from sb3_explore.errors import UsageError
 from sb3_explore.features.moments import Moments
-from sb3_explore.features.networks import small_cnn
-from sb3_explore.features.spaces import Selection, categories, finite_bounds, flat_size, is_code_grid, is_picture
+from sb3_explore.features.preprocessing import OneHot
+from sb3_explore.features.spaces import (
+    Selection,
+    categories,
+    finite_bounds,
+    flat_size,
+    holds_codes,
+    is_bytes,
+    is_code_grid,
+    is_picture,
+)
 
 MAX_FLAT_INPUTS = 1_000_000
-_CODES = np.arange(12)  # MiniGrid's largest is 10
+_ONE_HOT_CODES = np.arange(12)  # MiniGrid's largest is 10
 _STANDARD_LIMIT = 5.0
+# It stretches codes from 0 to 16 over the range that bytes from 0 to 255 get.
+_CODE_GAIN = 16
 
 
 class Inputs:
-    """Turns the selected parts of a batch into tensors, and makes extractors that read them.
+    """Turns the selected parts of a batch into float32 arrays, and makes extractors that read them.
 
     Bounded values go to [−1, 1], unbounded ones are standardised, discrete ones are one-hot, and pictures get a CNN.
     """
 
+    #: Whether :func:`holds_codes` applies. A bonus that was stored without it has learned on unstretched bytes.
+    reads_codes = False
+
     def __init__(self, selection: Selection) -> None:
-        self.selection = selection
+        self.selection, self.reads_codes = selection, True
         self._coders = [_make_coder(space) for space in selection.spaces.values()]
-        if (size := sum(coder.shape[0] for coder in self._coders)) > MAX_FLAT_INPUTS:
+        self.is_flat = all(len(coder.shape) == 1 for coder in self._coders)
+        #: How many inputs there are, if every part is flat.
+        self.width = sum(coder.shape[0] for coder in self._coders)
+        if self.width > MAX_FLAT_INPUTS:
             raise UsageError(
-                f"This space makes {size:,} network inputs, and the limit is {MAX_FLAT_INPUTS:,}. "
+                f"This space makes {self.width:,} network inputs, and the limit is {MAX_FLAT_INPUTS:,}. "
                 "Use select=, or a bonus that counts."
             )
 
-    def __call__(self, observations: Observations, device: th.device) -> Any:
-        return [th.as_tensor(array, dtype=th.float32, device=device) for array in self.arrays(observations)]
-
-    def arrays(self, observations: Observations) -> list[np.ndarray]:
-        return [coder(array) for coder, array in zip(self._coders, self.selection(observations), strict=True)]
-
-    @property
-    def is_one_vector(self) -> bool:
-        """Tell whether the extractor hands its input on unchanged."""
-        return len(self._coders) == 1 and len(self._coders[0].shape) == 1
+    def __call__(self, observations: Observations) -> Any:
+        """Return one array of rows if every part is flat, and otherwise a list of the parts."""
+        parts = [
+            coder(array, self.reads_codes) if type(coder) is _Scaled else coder(array)
+            for coder, array in zip(self._coders, self.selection(observations), strict=True)
+        ]
+        if not self.is_flat:
+            return parts
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def make_extractor(self) -> BaseFeaturesExtractor:
         """Return a new module that maps these inputs to one vector a row."""
         return _JoinedParts(spaces.Dict(self.selection.spaces), [coder.shape for coder in self._coders])
+
+    def preprocess(self, tensors: Any) -> Any:
+        """Finish, on the network's device, what calling this object began."""
+        return tensors
 
     def update(self, observations: Observations) -> None:
         """Follow the mean and variance of unbounded values."""
@@ -63,7 +83,7 @@ class Inputs:
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
         for coder, moments in zip([c for c in self._coders if isinstance(c, _Scaled)], state, strict=True):
-            coder.moments = Moments(**moments)
+            coder.set_moments(Moments(**moments))
 
 
 class ExtractorInputs(Inputs):
@@ -76,18 +96,24 @@ class ExtractorInputs(Inputs):
             key: spaces.Box(0, 255, np.roll(space.shape or (), 1).tolist(), np.uint8) if transposed else space
             for (key, space), transposed in zip(selection.spaces.items(), self._transposed, strict=True)
         }
-        self._coders = []
+        self._coders, self.is_flat = [], False
 
-    def __call__(self, observations: Observations, device: th.device) -> Any:
-        tensors = {}
-        parts = zip(self._spaces.items(), self.selection(observations), self._transposed, strict=True)
-        for (key, space), array, transposed in parts:
-            if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-                array = array - space.start
-            tensor = th.tensor(array, device=device)
-            tensor = tensor.permute(0, 3, 1, 2) if transposed else tensor
-            tensors[key] = preprocess_obs(tensor, space, normalize_images=not is_code_grid(space))
-        return tensors if self.selection.is_dict else tensors["observation"]
+    def __call__(self, observations: Observations) -> Any:
+        arrays = []
+        for space, array, transposed in zip(
+            self._spaces.values(), self.selection(observations), self._transposed, strict=True
+        ):
+            # A copy, since an extractor may work in place.
+            array = array - space.start if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else array.copy()
+            arrays.append(array.transpose(0, 3, 1, 2) if transposed else array)
+        return arrays
+
+    def preprocess(self, tensors: Any) -> Any:
+        parts = {
+            key: preprocess_obs(tensor, space, normalize_images=not is_code_grid(space))
+            for (key, space), tensor in zip(self._spaces.items(), tensors, strict=True)
+        }
+        return parts if self.selection.is_dict else parts["observation"]
 
     def make_extractor(self) -> BaseFeaturesExtractor:
         # A copy, since extractors sample their space to find their size.
@@ -100,7 +126,7 @@ class ExtractorInputs(Inputs):
 
 class _JoinedParts(BaseFeaturesExtractor):
     def __init__(self, space: spaces.Space, shapes: list[tuple[int, ...]]) -> None:
-        cnns = {str(index): small_cnn(*shape) for index, shape in enumerate(shapes) if len(shape) == 3}
+        cnns = {str(index): _small_cnn(*shape) for index, shape in enumerate(shapes) if len(shape) == 3}
         flat_dim = sum(shape[0] for shape in shapes if len(shape) == 1)
         super().__init__(space, flat_dim + sum(dim for _, dim in cnns.values()))
         self.cnns = nn.ModuleDict({index: cnn for index, (cnn, _) in cnns.items()})
@@ -110,6 +136,16 @@ class _JoinedParts(BaseFeaturesExtractor):
         return features[0] if len(features) == 1 else th.cat(features, dim=1)
 
 
+def _small_cnn(channels: int, height: int, width: int) -> tuple[nn.Module, int]:
+    """Return convolutions that halve an image of any size until it is small, and their number of outputs."""
+    layers: list[nn.Module] = []
+    while max(height, width) > 6:
+        filters = 32 if layers else 16
+        layers += [nn.Conv2d(channels, filters, kernel_size=3, stride=2, padding=1), nn.ReLU(inplace=True)]
+        channels, height, width = filters, (height + 1) // 2, (width + 1) // 2
+    return nn.Sequential(*layers, nn.Flatten()), channels * height * width
+
+
 def _channels_last(space: spaces.Space) -> bool:
     return bool(np.argmin(space.shape or ()) != 0)
 
@@ -117,38 +153,42 @@ def _channels_last(space: spaces.Space) -> bool:
 class _Scaled:
     def __init__(self, space: spaces.Box) -> None:
         low, width, bounded = finite_bounds(space)
-        self._centre = np.where(bounded, low + width / 2, 0).astype(np.float32)
-        self._gain = np.where(bounded, 2 / width, 1).astype(np.float32)
+        # Single precision would lose the small changes of a large 64-bit value.
+        precision = np.float64 if space.dtype.itemsize > 4 and not bounded.all() else np.float32  # type: ignore[union-attr]
+        self._centre = np.where(bounded, low + width / 2, 0).astype(precision)[None]
+        self._gain = np.where(bounded, 2 / width, 1).astype(precision)[None]
         self._unbounded = np.flatnonzero(~bounded)
+        self._high = np.where(bounded, np.inf, _STANDARD_LIMIT).astype(np.float32)[None]
+        self._low = -self._high
+        self._is_bytes = is_bytes(space)
+        self._picture_shape = space.shape if is_picture(space) else None
         self._transposed = is_picture(space) and _channels_last(space)
-        self._stored_shape = space.shape if is_picture(space) else (len(low),)
-        self.shape = tuple(np.roll(self._stored_shape, int(self._transposed)).tolist())
+        self.shape = tuple(np.roll(self._picture_shape or (len(low),), int(self._transposed)).tolist())
         self.moments = Moments()
 
-    def __call__(self, array: np.ndarray) -> np.ndarray:
-        values = (array.reshape(len(array), len(self._gain)) - self._centre) * self._gain
+    def __call__(self, array: np.ndarray, reads_codes: bool) -> np.ndarray:
+        array = array.reshape(len(array), self._gain.size)
+        values = array - self._centre
+        if self._is_bytes and reads_codes and (rows := holds_codes(array)).any():
+            values[rows] += (_CODE_GAIN - 1) * array[rows].astype(values.dtype)
+        values *= self._gain
+        values = values.astype(np.float32, copy=False)
         if len(self._unbounded):
-            standard = (values[:, self._unbounded] - self.moments.mean) / np.sqrt(self.moments.variance + 1e-12)
-            values[:, self._unbounded] = standard.clip(-_STANDARD_LIMIT, _STANDARD_LIMIT)
-        values = values.reshape(len(array), *self._stored_shape)
+            np.minimum(np.maximum(values, self._low, out=values), self._high, out=values)
+        if self._picture_shape is None:
+            return values
+        values = values.reshape(len(array), *self._picture_shape)
         return values.transpose(0, 3, 1, 2) if self._transposed else values
 
     def update(self, array: np.ndarray) -> None:
         if len(self._unbounded):
             self.moments.update(array.reshape(len(array), -1)[:, self._unbounded])
+            self.set_moments(self.moments)
 
-
-class _OneHot:
-    def __init__(self, space: spaces.Space) -> None:
-        sizes, starts = categories(space)
-        self._offsets = np.cumsum(sizes) - sizes - starts
-        self.shape: tuple[int, ...] = (int(sizes.sum()),)
-
-    def __call__(self, array: np.ndarray) -> np.ndarray:
-        columns = array.reshape(len(array), len(self._offsets)).astype(np.int64) + self._offsets
-        values = np.zeros((len(array), *self.shape), dtype=np.float32)
-        values[np.arange(len(array))[:, None], columns] = 1
-        return values
+    def set_moments(self, moments: Moments) -> None:
+        self.moments = moments
+        self._centre[0, self._unbounded] = moments.mean
+        self._gain[0, self._unbounded] = 1 / np.sqrt(moments.variance + 1e-12)
 
 
 class _Codes:
@@ -156,14 +196,14 @@ class _Codes:
 
     def __init__(self, space: spaces.Space) -> None:
         byte = np.arange(256)[:, None]
-        self._table = np.hstack([byte == _CODES, byte / 255]).astype(np.float32)
+        self._table = np.hstack([byte == _ONE_HOT_CODES, byte / 255]).astype(np.float32)
         self.shape: tuple[int, ...] = (flat_size(space) * self._table.shape[1],)
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
         return self._table.take(array.astype(np.uint8, copy=False), axis=0).reshape(len(array), *self.shape)
 
 
-def _make_coder(space: spaces.Space) -> _Scaled | _OneHot | _Codes:
+def _make_coder(space: spaces.Space) -> Any:
     if is_code_grid(space):
         return _Codes(space)
-    return _Scaled(space) if isinstance(space, spaces.Box) else _OneHot(space)
+    return _Scaled(space) if isinstance(space, spaces.Box) else OneHot(*categories(space))

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_explore.core import Observations
 from sb3_explore.errors import UsageError, check_integer, unknown
@@ -17,6 +16,7 @@ Select: TypeAlias = int | str | Sequence[int] | Sequence[str] | Mapping[str, Seq
 # Environments write "no bound" as inf, as the largest float or integer, or as some huge round number.
 _NO_BOUND = 1e9
 _LARGEST_CODE_GRID = 12
+_CODES = 32
 
 
 def finite_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -41,9 +41,16 @@ def is_picture(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and len(space.shape) == 3 and sorted(space.shape)[1] > _LARGEST_CODE_GRID
 
 
-def is_plain_box(space: spaces.Space) -> bool:
-    """Tell whether SB3's preprocessing is no more than a cast to float."""
-    return isinstance(space, spaces.Box) and not is_image_space(space)
+def is_bytes(space: spaces.Space) -> bool:
+    """Tell whether this is a Box of whole numbers from 0 to 255: bounds that environments also give to small codes."""
+    if not isinstance(space, spaces.Box) or space.low.dtype.kind not in "iu":
+        return False
+    return bool((space.low == 0).all() and (space.high == 255).all())
+
+
+def holds_codes(rows: np.ndarray) -> np.ndarray:
+    """Tell, for each flat row of bytes, whether they are all so small that they must be codes, and not brightness."""
+    return rows.max(axis=1) < _CODES
 
 
 def flat_size(space: spaces.Space) -> int:
@@ -55,7 +62,9 @@ def flat_size(space: spaces.Space) -> int:
 
 def rows_at_once(space: spaces.Space) -> int:
     """Return how many rows to handle in one call: enough to hide the overhead, few enough to spare memory."""
-    return max(1, min(4096, 2**21 // flat_size(space)))
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    one_hot = sum(int(categories(p)[0].sum()) for p in parts if isinstance(p, spaces.Discrete | spaces.MultiDiscrete))
+    return max(1, min(4096, 2**21 // flat_size(space), max(2**19 // max(one_hot, 1), 64)))
 
 
 def batches_at_once(space: spaces.Space, batch_size: int) -> int:

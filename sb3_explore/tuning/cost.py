@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_explore.attach.recorder import observation_normalizer, original_space
+from sb3_explore.attach.normalization import observation_normalizer, original_space
 from sb3_explore.experiments.build import make_bonus_callback, make_model
 from sb3_explore.experiments.learning import learn
 from sb3_explore.experiments.scores import Scoreboard

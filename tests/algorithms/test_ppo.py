@@ -210,13 +210,17 @@ def test_each_network_is_clipped_to_max_grad_norm():
     assert_allclose([np.linalg.norm(new - old) for new, old in zip(after, before, strict=True)], 0.01, rtol=1e-3)
 
 
+def groups(model):
+    return [*model.policy.optimizer.param_groups, *model.bonus_critic.optimizer.param_groups]
+
+
 def test_every_network_keeps_sb3s_adam_epsilon():
-    assert [group["eps"] for group in tiny(DualCriticPPO, bonus="rnd").policy.optimizer.param_groups] == [1e-5] * 3
+    assert [group["eps"] for group in groups(tiny(DualCriticPPO, bonus="rnd"))] == [1e-5] * 2
 
 
 def test_a_linear_schedule_stops_at_zero_when_the_last_rollout_overshoots():
     model = train(DualCriticPPO, "counts", steps=20, learning_rate=lambda progress: 0.01 * progress)
-    assert [group["lr"] for group in model.policy.optimizer.param_groups] == [0] * 3
+    assert [group["lr"] for group in groups(model)] == [0] * 2
 
 
 def test_the_bonus_critic_is_logged():
@@ -252,11 +256,10 @@ def test_bad_settings(kwargs):
         tiny(DualCriticPPO, bonus="rnd", **kwargs)
 
 
-def test_a_bonus_cannot_be_added_to_a_model_with_no_critic_for_it():
+def test_a_bonus_added_later_gets_a_critic():
     model = tiny(DualCriticPPO)
     model.bonus = Probe()
-    with pytest.raises(UsageError, match="no critic"):
-        model.learn(16)
+    assert model.learn(16).bonus_critic.value_net[-1].weight.any()
 
 
 @pytest.mark.parametrize("bonus_coef", [None, 0.5], ids=["automatic", "given"])

@@ -104,12 +104,12 @@ def test_the_critic_falls_with_the_automatic_scale_at_the_first_pay(
         value = value_of(model.policy.predict_values)
         for env, history in enumerate(model.env.get_attr("steps")):
             steps = history[-8:]
-            rewards = [step.reward for step in steps] + callback.payer.coef * probe_scores(steps)
+            rewards = [step.reward for step in steps] + callback.intrinsic_reward.coef * probe_scores(steps)
             expected = reference_gae(steps, rewards, value, 0.9, 0.8)
             values = [value(step.observation) for step in steps]
             assert_allclose(model.rollout_buffer.advantages[:, env], expected, atol=1e-5)
             assert_allclose(model.rollout_buffer.returns[:, env], expected + values, atol=1e-5)
-        return callback.payer.coef, value(np.float32([0.3, -0.2]))
+        return callback.intrinsic_reward.coef, value(np.float32([0.3, -0.2]))
 
     monkeypatch.setattr("sb3_explore.attach.scale.CALIBRATION_STEPS", 32)
     model = tiny(algorithm, scripted_envs(reward=0.0), gamma=0.9, gae_lambda=0.8, learning_rate=0.0)

@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +12,8 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import BonusCallback, BonusDQN, CountBonus, EpisodicCount, UsageError
+from sb3_explore.algorithms.replay import ReplaySample
+from sb3_explore.core.transitions import map_arrays
 from tests.toys import (
     OFF_POLICY,
     PLANE,
@@ -37,10 +40,14 @@ LEAN = {"optimize_memory_usage": True, "replay_buffer_kwargs": {"handle_timeout_
 def on_each_sample(model, look):
     """Have ``look`` called with a sample like the learner's, in place of training. Return what it returned."""
     seen = []
-    sample = model._sample if isinstance(model, BonusDQN) else None
+
+    def sample():
+        if isinstance(model, BonusDQN):
+            return ReplaySample(*map_arrays(th.as_tensor, list(model._sample(32))))
+        return model.replay_buffer.sample(32, env=model._vec_normalize_env)
 
     def look_at_a_sample(**kwargs):
-        seen.append(look(sample(32) if sample else model.replay_buffer.sample(32, env=model._vec_normalize_env)))
+        seen.append(look(sample()))
 
     model.train = look_at_a_sample
     return seen

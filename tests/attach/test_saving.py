@@ -12,7 +12,7 @@ from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.callbacks import CheckpointCallback
 
 from sb3_explore import RND, Bonus, BonusCallback, BonusDQN, CountBonus, DualCriticPPO, UsageError
-from sb3_explore.attach.carried import carried_bonus
+from sb3_explore.attach.saving import saved_bonus
 from tests.toys import ATTACHED, OWN, envs_for, states, tiny, train, weights
 
 POINTS = np.random.default_rng(0).uniform(-1, 1, (20, 2)).astype(np.float32)
@@ -69,8 +69,8 @@ def test_a_loaded_model_has_the_bonus_with_its_optimiser_and_scale(algorithm, pa
     model = train(algorithm, small_rnd() * CountBonus(3), bonus_coef=None)
     model.save(path)
     loaded = resume(algorithm, path, small_rnd() * CountBonus(3), steps=0)
-    assert loaded.bonus_state.payer.scale.state_dict() == model.bonus_state.payer.scale.state_dict()
-    before, after = carried_bonus(model), carried_bonus(loaded)
+    assert loaded.bonus_state.reward.scale.state_dict() == model.bonus_state.reward.scale.state_dict()
+    before, after = saved_bonus(model), saved_bonus(loaded)
     batch = states(POINTS, actions=[model.action_space.sample() for _ in POINTS])
     for _ in range(2):
         assert_array_equal(after.score(batch), before.score(batch))
@@ -83,15 +83,15 @@ def test_a_mid_run_checkpoint_carries_the_bonus_of_its_moment(algorithm, tmp_pat
     checkpoints = CheckpointCallback(20, tmp_path, save_replay_buffer=True)
     train(algorithm, CountBonus(1), None, 64, [checkpoints])
     model = resume(algorithm, tmp_path / "rl_model_40_steps.zip", CountBonus(1))
-    assert list(carried_bonus(model).counts.values()) == [32 + 16]
-    assert model.bonus_state.payer.coef == 0.5
+    assert list(saved_bonus(model).counts.values()) == [32 + 16]
+    assert model.bonus_state.reward.coef == 0.5
 
 
 @pytest.mark.parametrize("algorithm", [PPO, BonusDQN])
 @pytest.mark.parametrize("cls", [Minimal, OwnInit, OwnSetup, HalfSaved, Saved])
 def test_a_users_bonus_goes_on_after_loading(algorithm, cls, path):
     train(algorithm, cls()).save(path)
-    assert carried_bonus(resume(algorithm, path, cls())).steps == 48
+    assert saved_bonus(resume(algorithm, path, cls())).steps == 48
 
 
 @pytest.mark.parametrize("algorithm", OWN)
@@ -113,7 +113,7 @@ def test_a_stock_models_zip_loads_and_saves_where_this_package_is_missing(path):
         "DQN.load(sys.argv[1]).save(sys.argv[1])"
     )
     subprocess.run([sys.executable, "-c", script, path], check=True)
-    assert carried_bonus(DQN.load(path)).second.steps == 32
+    assert saved_bonus(DQN.load(path)).second.steps == 32
 
 
 def test_a_new_callback_goes_on_from_a_model_in_memory():
@@ -128,7 +128,7 @@ def test_another_bonus_does_not_silently_replace_a_saved_one(path):
         resume(PPO, path, CountBonus(bins=6))
     model = PPO.load(path, envs_for(PPO))
     del model.bonus_state
-    assert carried_bonus(model.learn(16, callback=BonusCallback(Minimal()))).steps == 16
+    assert saved_bonus(model.learn(16, callback=BonusCallback(Minimal()))).steps == 16
 
 
 @pytest.mark.parametrize("algorithm", OWN)
@@ -147,7 +147,7 @@ def test_a_model_loads_without_an_environment_and_saves_again(algorithm, path):
 def test_load_takes_a_bonus_by_name_with_its_keywords(algorithm, path):
     train(algorithm, RND(net_arch=[8])).save(path)
     loaded = algorithm.load(path, bonus="rnd", bonus_kwargs={"net_arch": [8], "learning_rate": 0.5})
-    assert loaded.bonus.optimizer.param_groups[0]["lr"] == 0.5
+    assert loaded.bonus.optimizers[0].param_groups[0]["lr"] == 0.5
 
 
 @pytest.mark.parametrize("algorithm", OWN)

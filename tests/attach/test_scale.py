@@ -8,11 +8,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import Bonus, BonusCallback, VecBonusWrapper
-from sb3_explore.attach.first_rewards import FirstRewards
-from sb3_explore.attach.payer import Payer
-from tests.toys import states
-
-BATCH = states(np.zeros(256))
+from sb3_explore.attach.scale import AutoScale
 
 
 class Dial(Bonus):
@@ -25,65 +21,66 @@ class Dial(Bonus):
         pass
 
 
-def pay(payer, level, reward=-1.0):
-    """Collect and pay for one batch, and return the bonus of a step."""
-    payer.bonus.level = level
-    for _ in range(len(BATCH) // 8):
-        payer.see_rewards(np.full(8, reward), reward_coef=1.0)
-    return payer.pay(BATCH)[0]
+def bonus_of(scale, level, reward=-1.0):
+    """Show the scale 256 steps whose scores are ``level``, and return the intrinsic reward of a step."""
+    for _ in range(32):
+        scale.see_outcomes([reward] * 8, [False] * 8)
+    scale.see_rewards([[reward] * 8] * 32, reward_coef=1.0)
+    scale.see_scores(level)
+    return scale.coef * level
 
 
 def calibrated(level=1.0, reward=-1.0):
-    payer = Payer(Dial(), None)
+    scale = AutoScale()
     for _ in range(400):
-        pay(payer, level, reward)
-        if payer.scale.is_calibrated:
-            return payer
+        bonus_of(scale, level, reward)
+        if scale.is_calibrated:
+            return scale
     raise AssertionError("The scale never calibrated.")
 
 
 @pytest.mark.parametrize("reward", [-1.0, 0.0, 1.0])
-def test_the_paid_bonus_does_not_depend_on_the_scores_unit(reward):
-    small, large = (pay(calibrated(level, reward), level, reward) for level in (1e-4, 1e4))
+def test_the_intrinsic_reward_does_not_depend_on_the_scores_unit(reward):
+    small, large = (bonus_of(calibrated(level, reward), level, reward) for level in (1e-4, 1e4))
     assert 0 < small == pytest.approx(large)
 
 
 def test_once_calibrated_it_never_rises():
-    payer, rng = calibrated(), np.random.default_rng(0)
-    coefs = [payer.coef]
+    scale, rng = calibrated(), np.random.default_rng(0)
+    coefs = [scale.coef]
     for _ in range(60):
-        pay(payer, level=10 ** rng.uniform(-4, 2), reward=rng.choice([-100.0, 0.0, 100.0]))
-        coefs.append(payer.coef)
+        bonus_of(scale, level=10 ** rng.uniform(-4, 2), reward=rng.choice([-100.0, 0.0, 100.0]))
+        coefs.append(scale.coef)
     assert (np.diff(coefs) <= 0).all()
 
 
 def test_the_bonus_fades_with_the_score():
-    payer = calibrated()
-    first = pay(payer, 1.0)
-    assert max(pay(payer, 0.01) for _ in range(100)) <= first / 99
+    scale = calibrated()
+    first = bonus_of(scale, 1.0)
+    assert max(bonus_of(scale, 0.01) for _ in range(100)) <= first / 99
 
 
 def test_scores_of_zero_do_not_break_it():
-    payer = Payer(Dial(), None)
-    assert [pay(payer, 0.0) for _ in range(40)] == [0] * 40
-    assert 0 < pay(payer, 1.0) < np.inf
+    scale = AutoScale()
+    assert [bonus_of(scale, 0.0) for _ in range(40)] == [0] * 40
+    assert 0 < bonus_of(scale, 1.0) < np.inf
 
 
 def test_a_saved_scale_is_not_calibrated_again_on_a_faded_bonus():
-    payer, loaded = calibrated(), Payer(Dial(), None)
-    loaded.load_state_dict(payer.state_dict())
-    assert_allclose([pay(loaded, 0.01) for _ in range(40)], [pay(payer, 0.01) for _ in range(40)], rtol=0.05)
+    scale, loaded = calibrated(), AutoScale()
+    loaded.load_state_dict(scale.state_dict())
+    assert_allclose([bonus_of(loaded, 0.01) for _ in range(40)], [bonus_of(scale, 0.01) for _ in range(40)], rtol=0.05)
 
 
 def played(env_id, n_envs=1, normalize=False):
-    """Return the payer of a wrapper after some random steps."""
+    """Return the intrinsic reward of a wrapper after some random steps."""
     venv = make_vec_env(env_id, n_envs, seed=0)
     venv = VecBonusWrapper(VecNormalize(venv) if normalize else venv, Dial())
     venv.reset()
     venv.action_space.seed(0)
     for _ in range(120 // n_envs):
         venv.step(np.array([venv.action_space.sample() for _ in range(n_envs)]))
-    return venv.payer
+    return venv.intrinsic_reward
 
 
 @pytest.mark.parametrize(("n_envs", "normalize"), [(1, False), (8, False), (1, True)])
@@ -99,41 +96,43 @@ def played(env_id, n_envs=1, normalize=False):
     ],
 )
 def test_the_first_rewards_tell_the_kind_of_task(env_id, kind, n_envs, normalize):
-    assert played(env_id, n_envs, normalize).scale.first_rewards.kind == kind
+    assert played(env_id, n_envs, normalize).scale.kind == kind
 
 
 @pytest.mark.parametrize(
     ("usual", "burst", "kind"), [(0.0, -0.1, "effort"), (0.0, 1.0, "plain"), (-1.0, -1000.0, "plain")]
 )
 def test_a_short_burst_does_not_make_a_task_dense_or_its_steps_free(usual, burst, kind):
-    first_rewards = FirstRewards()
+    scale = AutoScale()
     for step in range(101):
-        first_rewards.see([burst if 40 <= step < 46 else usual])
-    assert first_rewards.kind == kind
+        scale.see_outcomes([burst if 40 <= step < 46 else usual], [False])
+    assert scale.kind == kind
 
 
 def test_a_callback_judges_the_rewards_beneath_vec_normalize():
     callback = BonusCallback(Dial())
     A2C("MlpPolicy", VecNormalize(make_vec_env("MountainCar-v0")), device="cpu").learn(110, callback=callback)
-    assert callback.payer.scale.first_rewards.kind == "plain"
+    assert callback.intrinsic_reward.scale.kind == "plain"
 
 
 STREAMS = {
     "smooth costs": -2 - np.sin(np.arange(5000) / 10),
     "costs of effort": -np.random.default_rng(0).integers(2, size=5000),
     "a cost of time with some effort": -1 - np.random.default_rng(0).random(5000),
-    "pay for each step": np.ones(5000),
-    "rare pay": 1.0 * (np.arange(5000) % 1000 == 0),
+    "a reward for each step": np.ones(5000),
+    "rare rewards": 1.0 * (np.arange(5000) % 1000 == 0),
 }
 
 
-def bonus_beside(rewards, payer=None, reward_coef=1.0):
-    payer = payer or Payer(Dial(), None)
-    for step, reward in enumerate(rewards):
-        payer.see_rewards(np.array([reward], dtype=float), reward_coef)
+def bonus_beside(rewards, scale=None, reward_coef=1.0, ends=()):
+    """Return the intrinsic reward of a score of 1 after these rewards. Episodes terminate at the steps in ``ends``."""
+    scale = scale or AutoScale()
+    for step, reward in enumerate(map(float, rewards)):
+        scale.see_outcomes([reward], [step in ends])
+        scale.see_rewards([[reward]], reward_coef)
         if step % 50 == 49:
-            bonus = payer.pay(BATCH)[0]
-    return bonus
+            scale.see_scores(1.0)
+    return scale.coef
 
 
 @pytest.mark.parametrize("rewards", STREAMS.values(), ids=STREAMS)
@@ -141,11 +140,11 @@ def test_the_bonus_is_in_the_tasks_unit(rewards):
     assert bonus_beside(100 * rewards) == pytest.approx(100 * bonus_beside(rewards))
 
 
-def test_the_bonus_drowns_effort_but_not_dense_or_rare_pay():
+def test_the_bonus_drowns_effort_but_not_dense_or_rare_rewards():
     share = {name: bonus_beside(rewards) / np.abs(rewards).mean() for name, rewards in STREAMS.items()}
-    assert max(share["smooth costs"], share["pay for each step"]) < 0.05
+    assert max(share["smooth costs"], share["a reward for each step"]) < 0.05
     # At γ = 0.99, putting off a reward of 1 for a step costs 0.01.
-    assert 0.001 < bonus_beside(STREAMS["rare pay"]) < 0.01
+    assert 0.001 < bonus_beside(STREAMS["rare rewards"]) < 0.01
     assert 1 < share["a cost of time with some effort"] < 5 < share["costs of effort"]
 
 
@@ -154,7 +153,7 @@ def test_pure_exploration_is_paid_on_a_dense_task():
 
 
 def test_the_kind_of_task_is_saved():
-    payer, loaded = Payer(Dial(), None), Payer(Dial(), None)
-    bonus = bonus_beside(STREAMS["costs of effort"], payer)
-    loaded.load_state_dict(payer.state_dict())
+    scale, loaded = AutoScale(), AutoScale()
+    bonus = bonus_beside(STREAMS["costs of effort"], scale)
+    loaded.load_state_dict(scale.state_dict())
     assert bonus_beside(STREAMS["smooth costs"], loaded) == pytest.approx(bonus)

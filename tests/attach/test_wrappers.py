@@ -140,7 +140,7 @@ def test_the_bonus_takes_its_seed_from_the_models(wrap):
 @both_wrappers
 @pytest.mark.parametrize("algorithm", ATTACHED)
 def test_other_attachments_refuse_a_wrapped_environment(wrap, algorithm):
-    with pytest.raises(UsageError, match="hold a bonus already"):
+    with pytest.raises(UsageError, match="Remove the wrapper"):
         train(algorithm, "rnd", wrap("counts"))
 
 

@@ -12,7 +12,7 @@ CHOICE = spaces.Discrete(2)
 
 
 def ready(bonus, observation_space=PLANE, action_space=CHOICE):
-    bonus.prepare(observation_space, action_space, seed=0)
+    bonus.setup(observation_space, action_space, seed=0)
     return bonus
 
 
@@ -34,7 +34,7 @@ def set_linear(layer, weight, bias=0.0):
 
 def with_plain_features(bonus, scale=1.0, space=PLANE):
     """Set up a bonus that has no hidden layers, with φ(s) = scale·s."""
-    (layer,) = ready(bonus, space).encoder.head
+    (layer,) = ready(bonus, space).networks["encoder"].head
     assert isinstance(layer, nn.Linear)
     set_linear(layer, scale)
     return bonus

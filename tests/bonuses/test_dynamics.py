@@ -2,7 +2,6 @@ import math
 
 import numpy as np
 import pytest
-import torch as th
 from gymnasium import spaces
 
 from sb3_explore import E3B, ICM
@@ -21,14 +20,14 @@ from tests.bonuses.steps import patch, pushes, ready
     ],
 )
 def test_action_loss(space, predicted, action, loss):
-    predicted, actions = (th.tensor([row, row], dtype=th.float32) for row in (predicted, action))
-    assert action_loss(predicted, actions, space).item() == pytest.approx(loss)
+    predicted, actions = (np.float32([row, row]) for row in (predicted, action))
+    assert action_loss(predicted, actions, space).value == pytest.approx(loss)
 
 
 @pytest.mark.parametrize("action_space", [spaces.Discrete(2), spaces.Box(0, 1, (1,))])
 def test_features_come_to_favour_what_the_agent_controls(action_space):
     def controlled_over_noise():
-        left, right, down, up = bonus.features(np.array([[-0.3, 0], [0.3, 0], [0, -0.3], [0, 0.3]]))
+        left, right, down, up = bonus.dynamics.features(np.array([[-0.3, 0], [0.3, 0], [0, -0.3], [0, 0.3]]))
         return np.linalg.norm(right - left) / np.linalg.norm(up - down)
 
     bonus = ready(E3B(), action_space=action_space)
@@ -39,16 +38,16 @@ def test_features_come_to_favour_what_the_agent_controls(action_space):
 
 def test_features_are_the_same_for_few_rows_and_many():
     bonus, states = ready(E3B()), patch([0.5, 0], 500)
-    bonus.features(states[:1])
+    bonus.dynamics.features(states[:1])
     bonus.update(pushes(256, seed=0))
-    np.testing.assert_allclose(bonus.features(states[:2]), bonus.features(states)[:2], atol=1e-5)
+    np.testing.assert_allclose(bonus.dynamics.features(states[:2]), bonus.dynamics.features(states)[:2], atol=1e-5)
 
 
 def test_the_forward_model_shapes_features_only_by_its_weight():
     inverse_only, detached, joint = ready(ICM()), ready(ICM()), ready(ICM(forward_weight=1))
-    inverse_only.forward_model[-1].weight.data *= 100
+    inverse_only.dynamics.forward_model[-1].weight.data *= 100
     for bonus in (inverse_only, detached, joint):
         bonus.update(pushes(256, seed=0))
     states = patch([0.5, 0], 5)
-    np.testing.assert_array_equal(detached.features(states), inverse_only.features(states))
-    assert np.abs(joint.features(states) - detached.features(states)).max() > 0.01
+    np.testing.assert_array_equal(detached.dynamics.features(states), inverse_only.dynamics.features(states))
+    assert np.abs(joint.dynamics.features(states) - detached.dynamics.features(states)).max() > 0.01

@@ -14,7 +14,7 @@ def test_one_hot_features_give_one_over_count_plus_ridge():
 
 def test_a_long_episode_matches_a_direct_inverse():
     bonus, states = ready(E3B(ridge=0.01)), noise(2000, seed=0).observations
-    *earlier, last = np.concatenate([bonus.features(state[None]) for state in states])
+    *earlier, last = np.concatenate([bonus.dynamics.features(state[None]) for state in states])
     covariance = 0.01 * np.eye(32) + np.transpose(earlier) @ earlier
     assert episode(bonus, states).episodic_factors[-1] == pytest.approx(last @ np.linalg.solve(covariance, last))
 

@@ -7,10 +7,10 @@ from tests.bonuses.steps import pushes, ready, set_linear, steps, with_plain_fea
 
 def test_half_the_squared_error():
     bonus = with_plain_features(ICM(net_arch=(), feature_dim=2), scale=10)
-    set_linear(bonus.forward_model[0], 0)
+    set_linear(bonus.dynamics.forward_model[0], 0)
     assert bonus.score(steps([[0.9, 0.1]], [[0.3, 0.4]])) == pytest.approx([12.5])
     # F adds (2, 0) under action 1.
-    set_linear(bonus.forward_model[0], [[1.0, 0, 0, 2], [0, 1, 0, 0]])
+    set_linear(bonus.dynamics.forward_model[0], [[1.0, 0, 0, 2], [0, 1, 0, 0]])
     assert bonus.score(steps([[0.1, 0.1]] * 2, [[0.3, 0.4]] * 2, actions=[0, 1])) == pytest.approx([6.5, 4.5])
 
 

@@ -9,7 +9,7 @@ import tomli
 from matplotlib.image import imread
 
 from sb3_explore import BonusDQN
-from sb3_explore.attach.carried import carried_bonus
+from sb3_explore.attach.saving import saved_bonus
 from sb3_explore.experiments.algorithms import ALGORITHMS, ON_POLICY, algorithm_class
 from tests.cli.commands import QUICK, ROOT, column, episodes, summary
 
@@ -76,7 +76,7 @@ def test_every_algorithm_trains_resumes_and_evaluates(cli, algorithm):
     assert cli("train", "--out", "run", "--resume", "--episodes", 6)[0] == 0
     assert cli("evaluate", "run", "--episodes", 2)[0] == 0
     assert column("run", "timesteps").tolist() == [4, 8, 12, 16, 20, 24]
-    assert carried_bonus(algorithm_class(algorithm).load("run/model.zip")).counts.total() == 24
+    assert saved_bonus(algorithm_class(algorithm).load("run/model.zip")).counts.total() == 24
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_a_setup_that_never_calls_super_still_runs_once_and_guards_its_spaces():
     bonus = OwnSetup()
     bonus.setup(CELLS, CHOICES)
     bonus.update(states([0, 1]))
-    bonus.prepare(CELLS, CHOICES, seed=0)
+    bonus.setup(CELLS, CHOICES, seed=0)
     assert bonus.steps == 2
     with pytest.raises(UsageError, match="Make a new bonus"):
         bonus.setup(PLANE, CHOICES)

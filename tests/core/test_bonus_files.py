@@ -86,7 +86,7 @@ def test_a_bonus_that_is_not_set_up_saves_its_settings(make, path):
     make().save(path)
     loaded, fresh = Bonus.load(path), make()
     for bonus in (loaded, fresh):
-        bonus.prepare(PLANE, CHOICES, seed=0)
+        bonus.setup(PLANE, CHOICES, seed=0)
     assert_array_equal(trained(loaded).score(BATCH), trained(fresh).score(BATCH))
 
 

@@ -55,7 +55,7 @@ def test_continuous_actions_can_be_part_of_the_subject(algorithm):
     ],
 )
 def test_known_network_inputs(space, observations, expected):
-    assert_allclose(Inputs(Selection(space)).arrays(np.array(observations))[0], expected)
+    assert_allclose(Inputs(Selection(space))(np.array(observations)), expected)
 
 
 @pytest.mark.parametrize("make", [CountBonus, RND])
@@ -73,7 +73,7 @@ def test_one_tile_of_a_grid_makes_a_view_new(make):
     views = np.ones((2, 3, 7, 7), np.uint8)
     views[1, 0, 3, 3] = 2
     bonus = make()
-    bonus.prepare(VIEW, CHOICES, seed=0)
+    bonus.setup(VIEW, CHOICES, seed=0)
     bonus.update(states(views[[0] * 4]))
     familiar, new = bonus.score(states(views))
     assert abs(new / familiar - 1) > 0.005
@@ -82,7 +82,7 @@ def test_one_tile_of_a_grid_makes_a_view_new(make):
 def test_an_extractor_of_a_bonus_gets_a_grids_codes_whole():
     bonus = RND(features_extractor_class=GridExtractor)
     bonus.setup(VIEW, CHOICES)
-    assert bonus.inputs(np.full((1, 3, 7, 7), 2, np.uint8), bonus.device).unique().tolist() == [2]
+    assert bonus.inputs.preprocess([th.full((1, 3, 7, 7), 2, dtype=th.uint8)]).unique().tolist() == [2]
 
 
 @pytest.mark.parametrize("algorithm", ATTACHED)
@@ -147,7 +147,7 @@ ROWS = {"place": PLACES, "clock": np.array([0, 1, 0])}
 )
 def test_select_picks_what_counts_as_novel(make, space, observations, select, is_new):
     bonus, batch = make(select=select), states(observations)
-    bonus.prepare(space, CHOICES, seed=0)
+    bonus.setup(space, CHOICES, seed=0)
     bonus.update(batch[[0] * 4])
     scores = bonus.score(batch)
     assert_array_equal(~np.isclose(scores[1:], scores[0]), is_new)

@@ -10,9 +10,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, unwrap_vec_wrapper
 
 from sb3_explore.attach import BonusWrapper, VecBonusWrapper
-from sb3_explore.attach.carried import carried_bonus
-from sb3_explore.attach.recorder import Recorder, original_space
-from sb3_explore.core import Bonus, Transitions
+from sb3_explore.attach.normalization import original_space
+from sb3_explore.attach.recorder import Recorder, taken_actions
+from sb3_explore.attach.saving import saved_bonus
+from sb3_explore.core import Bonus
 from sb3_explore.errors import check_integer
 from sb3_explore.experiments.figures.heatmaps import HeatmapFigure
 from sb3_explore.experiments.figures.returns import ReturnFigure
@@ -59,7 +60,7 @@ class FigureCallback(BaseCallback):
         self.scoreboard = Scoreboard(target_return) if scoreboard is None else scoreboard
         self._visits: VisitMap | None = None
         self._saved_visits: dict[str, Any] | None = None
-        self._steps: list[Transitions] = []
+        self._recorder: Recorder | None = None
         self._sheets: list[Sheet] = []
 
     def _init_callback(self) -> None:
@@ -79,13 +80,14 @@ class FigureCallback(BaseCallback):
     def count_visits(self) -> VisitMap:
         """Return the visits up to the latest step."""
         assert self._visits is not None, "The callback has not been given to a model yet."
-        if self._steps:
-            self._visits.add(Transitions.concatenate(self._steps))
-            self._steps = []
+        if self._recorder is not None and len(self._recorder):
+            self._visits.add(self._recorder.take().steps)
         return self._visits
 
     def _on_training_start(self) -> None:
-        self._recorder = Recorder(self.training_env, None, self.model._last_obs)
+        self.count_visits()
+        self._recorder = Recorder(self.training_env, self.model._last_obs)
+        self._recorder.open()
         self._saved_at = len(self.scoreboard)
         self._open(self.live)
         self._next_frame = self._next_events = 0.0
@@ -101,8 +103,9 @@ class FigureCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         seen, board = self.locals, self.scoreboard
-        self._steps.append(self._recorder.record_locals(seen))
-        if len(self._steps) >= self._steps_at_once:
+        assert self._recorder is not None
+        self._recorder.record(taken_actions(seen), seen["new_obs"], seen["dones"].tolist(), seen["infos"])
+        if len(self._recorder) >= self._steps_at_once:
             self.count_visits()
         if self._records_episodes:
             for info in seen["infos"]:
@@ -128,6 +131,8 @@ class FigureCallback(BaseCallback):
         self._next_events = now + _SECONDS_BETWEEN_EVENTS
 
     def _on_training_end(self) -> None:
+        assert self._recorder is not None
+        self._recorder.close()
         self.save()
         self.close()
 
@@ -159,4 +164,4 @@ def _find_bonus(model: Any) -> Bonus | None:
         return wrapper.bonus
     if isinstance(model.env.unwrapped, DummyVecEnv) and model.env.env_is_wrapped(BonusWrapper, 0)[0]:
         return model.env.get_attr("bonus", 0)[0]
-    return carried_bonus(model)
+    return saved_bonus(model)

@@ -8,12 +8,13 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_explore import RND, UsageError, check_bonus, make_bonus
-from sb3_explore.bonuses.network import Encoder, NetworkBonus
+from sb3_explore.bonuses.learned import LearnedBonus
+from sb3_explore.bonuses.models import Encoder
 from tests.bonuses.steps import noise, patch, pushes, ready, set_linear, steps
 
 
 @dataclass(eq=False)
-class Watched(NetworkBonus):
+class Watched(LearnedBonus):
     """Scores by its one output, and notes the first coordinates of each minibatch."""
 
     minibatches: list = field(default_factory=list)
@@ -23,11 +24,15 @@ class Watched(NetworkBonus):
         return {"encoder": self.encoder}
 
     def _score(self, batch):
-        return self.encoder(self._encode(batch.observations))[:, 0]
+        return self.encoder.predict(self._encode(batch.observations))[:, 0]
 
-    def _loss(self, batch):
+    def _learn(self, batch):
         self.minibatches.append(batch.observations[:, 0].tolist())
-        return super()._loss(batch)
+        network = self.encoder.network()
+        outputs = network.forward(self._encode(batch.observations))
+        network.backward(outputs * 0 + 1 / len(batch))
+        network.step()
+        return outputs.mean()
 
 
 @pytest.mark.parametrize("arrival", [1, 3, 8, 30])

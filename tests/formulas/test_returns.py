@@ -1,7 +1,7 @@
 import numpy as np
 from numpy.testing import assert_allclose
 
-from sb3_explore.returns import discounted_sum, gae, n_step_weights
+from sb3_explore.formulas.returns import discounted_sum, gae, n_step_weights
 
 
 def test_discounted_sums_run_along_time_and_stop_at_ends():

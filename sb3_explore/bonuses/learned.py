@@ -1,8 +1,8 @@
 """What the bonuses with networks have in common."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -10,34 +10,24 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
+from sb3_explore.bonuses.models import Model
 from sb3_explore.core import Bonus, Observations, Transitions
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_integer, check_number
-from sb3_explore.features.descent import Descent, fuse
 from sb3_explore.features.inputs import ExtractorInputs, Inputs
 from sb3_explore.features.moments import RecentMean
-from sb3_explore.features.networks import mlp, own_random_stream
 from sb3_explore.features.spaces import Select, Selection, rows_at_once
+from sb3_explore.networks.modules import own_random_stream
+from sb3_explore.networks.threads import MULTIPLICATIONS_ON_ONE_THREAD, one_blas_thread
 
 SelfEncodingBonus = TypeVar("SelfEncodingBonus", bound="EncodingBonus")
-SelfNetworkBonus = TypeVar("SelfNetworkBonus", bound="NetworkBonus")
+SelfLearnedBonus = TypeVar("SelfLearnedBonus", bound="LearnedBonus")
 
-
-class Encoder(nn.Module):
-    """An extractor, then an MLP that may read an encoded action too."""
-
-    def __init__(self, inputs: Inputs, net_arch: Sequence[int], output_dim: int, action_dim: int = 0) -> None:
-        super().__init__()
-        self.extractor = inputs.make_extractor()
-        self.head = mlp(self.extractor.features_dim + action_dim, net_arch, output_dim)
-
-    def forward(self, inputs: Any, actions: th.Tensor | None = None) -> th.Tensor:
-        features = self.extractor(inputs)
-        return self.head(features if actions is None else th.cat([features, actions], dim=1))
+#: The most numbers in a layer, or in a network's output.
+MAX_WIDTH = 8192
 
 
 @dataclass(eq=False, kw_only=True)
@@ -56,11 +46,10 @@ class EncodingBonus(Bonus):
 
     def __post_init__(self) -> None:
         if self.seed is not None:
-            check_integer("seed", self.seed, 0)
+            self.seed = check_integer("seed", self.seed, 0)
         if not isinstance(self.net_arch, Sequence):
             raise UsageError(f"net_arch must be a list of layer widths, not {self.net_arch!r}.")
-        for width in self.net_arch:
-            check_integer("A width in net_arch", width)
+        self.net_arch = tuple(check_integer("A width in net_arch", width, high=MAX_WIDTH) for width in self.net_arch)
         if self.features_extractor_kwargs and self.features_extractor_class is None:
             raise UsageError("features_extractor_kwargs needs a features_extractor_class.")
 
@@ -69,8 +58,8 @@ class EncodingBonus(Bonus):
         """Return the networks by name. Those whose parameters need no gradient stay as they were drawn."""
 
     @abstractmethod
-    def _score(self, batch: Transitions) -> th.Tensor:
-        """Return ξ for each row."""
+    def _score(self, batch: Transitions) -> np.ndarray:
+        """Return ξ for each row of a batch that is neither empty nor huge."""
 
     def _make_inputs(self) -> Inputs:
         selection = Selection(self.observation_space, self.select)
@@ -81,30 +70,34 @@ class EncodingBonus(Bonus):
 
     def build(self) -> None:
         self.inputs = self._make_inputs()
-        self._action_inputs = Inputs(Selection(self.action_space))
-        self.action_dim = self._action_inputs.make_extractor().features_dim
+        self.action_inputs = Inputs(Selection(self.action_space))
         self.rng = np.random.default_rng(derive_seed(self.seed, stream=0))
         with own_random_stream(derive_seed(self.seed, stream=1)):
             self.networks = nn.ModuleDict(self._make_networks())
-            self.networks.apply(partial(BasePolicy.init_weights, gain=math.sqrt(2)))
         # Always in evaluation mode: dropout or batch statistics would tie a score to chance or to other rows.
         self.networks.to(self.device).eval()
-        self._chunk = rows_at_once(self.observation_space)
+        self._rows_at_once = rows_at_once(self.observation_space)
+        self._largest_layer = max(parameter.numel() for parameter in self.networks.parameters())
 
-    def _encode(self, observations: Observations) -> Any:
-        return self.inputs(observations, self.device)
+    def _encode(self, observations: Observations, actions: np.ndarray | None = None) -> Any:
+        """Return an ``Encoder``'s inputs. Give the actions only to one that reads them."""
+        inputs = self.inputs(observations)
+        if actions is None:
+            return inputs
+        encoded = self.action_inputs(actions)
+        return np.concatenate([inputs, encoded], axis=1) if self.inputs.is_flat else [*inputs, encoded]
 
-    def _encode_actions(self, actions: np.ndarray) -> th.Tensor:
-        return self._action_inputs(actions, self.device)[0]
-
-    def _tensor(self, array: np.ndarray) -> th.Tensor:
-        return th.tensor(array, dtype=th.float32, device=self.device)
+    def _threads_for(self, rows: int) -> AbstractContextManager[None]:
+        return one_blas_thread() if 2 * rows * self._largest_layer > MULTIPLICATIONS_ON_ONE_THREAD else nullcontext()
 
     def score(self, batch: Transitions) -> np.ndarray:
         self._require_setup()
-        with th.inference_mode():
-            parts = [self._score(part).cpu().numpy() for part in batch.split(self._chunk)]
-        return np.concatenate(parts, dtype=np.float64)
+        if not (rows := len(batch)):
+            return np.zeros(0)
+        with self._threads_for(rows):
+            if rows <= self._rows_at_once:
+                return self._score(batch).astype(np.float64, copy=False)
+            return np.concatenate([self._score(part) for part in batch.split(self._rows_at_once)], dtype=np.float64)
 
     def to(self: SelfEncodingBonus, device: th.device | str) -> SelfEncodingBonus:
         if self.is_set_up and th.device(device) != self.device:
@@ -115,6 +108,7 @@ class EncodingBonus(Bonus):
         state = {
             "networks": self.networks.state_dict(),
             "inputs": self.inputs.state_dict(),
+            "reads_codes": self.inputs.reads_codes,
             "rng": self.rng.bit_generator.state,
         }
         return deepcopy(state)
@@ -122,12 +116,13 @@ class EncodingBonus(Bonus):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.networks.load_state_dict(state["networks"])
         self.inputs.load_state_dict(state["inputs"])
+        self.inputs.reads_codes = state.get("reads_codes", False)
         self.rng.bit_generator.state = state["rng"]
 
 
 @dataclass(eq=False, kw_only=True)
-class NetworkBonus(EncodingBonus):
-    """A bonus that learns by gradient steps. A subclass gives its networks, its score and its loss.
+class LearnedBonus(EncodingBonus):
+    """A bonus that learns by gradient steps. A subclass gives its networks, its score and its step.
 
     :param learning_rate: Adam's
     :param batch_size: take one gradient step for each so many new steps, however they arrive.
@@ -141,22 +136,27 @@ class NetworkBonus(EncodingBonus):
         super().__post_init__()
         check_number("learning_rate", self.learning_rate, 0)
         if self.batch_size is not None:
-            check_integer("batch_size", self.batch_size)
+            self.batch_size = check_integer("batch_size", self.batch_size, high=1_000_000)
 
-    def _loss(self, batch: Transitions) -> th.Tensor:
-        """Return the loss of one gradient step. Each new step comes here once, so statistics may be kept here too."""
-        return self._score(batch).mean()
-
-    def _losses(self, batch: Transitions, size: int) -> Iterator[th.Tensor]:
-        """Yield the loss of each ``size`` rows in turn. A gradient step is taken between one and the next."""
-        return map(self._loss, batch.split(size))
+    @abstractmethod
+    def _learn(self, batch: Transitions) -> float:
+        """Take one gradient step, and return its loss. Each new step comes here once."""
 
     def build(self) -> None:
         super().build()
-        self.optimizer = th.optim.Adam(self.networks.parameters(), self.learning_rate)
-        fuse(self.optimizer)
+        self.optimizers: list[th.optim.Optimizer] = []
+        for model in self.networks.modules():
+            if isinstance(model, Model) and any(parameter.requires_grad for parameter in model.parameters()):
+                model.optimizer = th.optim.Adam(model.parameters(), self.learning_rate)
+                self.optimizers.append(model.optimizer)
         self._waiting: list[Transitions] = []
         self._recent_loss = RecentMean()
+
+    @property
+    def steps_until_change(self) -> int:  # type: ignore[override]
+        if self.batch_size is None or type(self).update is not LearnedBonus.update:
+            return 1
+        return self.batch_size - sum(map(len, self._waiting))
 
     def update(self, batch: Transitions) -> None:
         self._require_setup()
@@ -165,40 +165,47 @@ class NetworkBonus(EncodingBonus):
         rows = len(batch) + sum(map(len, self._waiting))
         size = self.batch_size or rows
         if rows < size:
-            self._waiting.append(batch[np.arange(len(batch))])  # a copy: the caller may reuse its arrays
+            self._waiting.append(batch[np.arange(len(batch))])  # a copy, since the caller may reuse its arrays
             return
         batch = Transitions.concatenate([*self._waiting, batch])
         ready = rows - rows % size
         self._waiting = [batch[np.arange(ready, rows)]] if ready < rows else []
         self.inputs.update(batch[:ready].observations)
-        descent = Descent(self.optimizer)
-        with th.enable_grad():
-            for loss in self._losses(batch[self.rng.permutation(ready)], size):
-                if not math.isfinite(value := loss.item()):
-                    raise FloatingPointError(
-                        f"The bonus {type(self).__name__} has a loss that is NaN or infinite. "
-                        "If the observations are finite, lower its learning_rate."
-                    )
-                descent.step(loss)
-                self._recent_loss.add(value * size, size)
+        try:
+            with self._threads_for(size):
+                for minibatch in self.rng.permutation(ready).reshape(-1, size):
+                    self._recent_loss.add(self._learn(batch[minibatch]) * size, size)
+        except FloatingPointError as error:
+            raise FloatingPointError(
+                f"The bonus {type(self).__name__} has a loss that is NaN or infinite. "
+                "If the observations are finite, lower its learning_rate."
+            ) from error
 
     def metrics(self) -> dict[str, float]:
         return {"loss": self._recent_loss.value} if self._recent_loss.rows else {}
 
-    def to(self: SelfNetworkBonus, device: th.device | str) -> SelfNetworkBonus:
+    def to(self: SelfLearnedBonus, device: th.device | str) -> SelfLearnedBonus:
         moves = self.is_set_up and th.device(device) != self.device
         super().to(device)
-        if moves:
-            self.optimizer.load_state_dict(self.optimizer.state_dict())  # moves Adam's moments to their parameters
+        for optimizer in self.optimizers if moves else ():
+            optimizer.load_state_dict(optimizer.state_dict())  # moves Adam's moments to their parameters
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "optimizer": deepcopy(self.optimizer.state_dict()["state"]),
-            "waiting": [asdict(batch) for batch in self._waiting],
-        }
+        numbers = self._parameter_numbers()
+        moments = {numbers[p]: state for optimizer in self.optimizers for p, state in optimizer.state.items() if state}
+        own = {"optimizer": deepcopy(moments), "waiting": [asdict(batch) for batch in self._waiting]}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": deepcopy(state["optimizer"])})
+        numbers, moments = self._parameter_numbers(), deepcopy(state["optimizer"])
+        for optimizer in self.optimizers:
+            parameters = enumerate(optimizer.param_groups[0]["params"])
+            own = {index: moments[numbers[p]] for index, p in parameters if numbers[p] in moments}
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": own})
         self._waiting = [Transitions(**fields) for fields in state["waiting"]]
+
+    def _parameter_numbers(self) -> dict[th.Tensor, int]:
+        """Adam's moments are stored under these numbers, whichever optimiser holds them."""
+        return {parameter: number for number, parameter in enumerate(self.networks.parameters())}

@@ -2,7 +2,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_explore.algorithms.vec_env import DirectVecEnv
+from sb3_explore.envs.vector import DirectVecEnv
 
 
 class ReusesItsInfo(gym.Wrapper):

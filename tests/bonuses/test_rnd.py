@@ -93,7 +93,7 @@ def test_it_draws_nothing_from_the_global_random_streams():
 def test_a_missing_seed_is_derived_and_a_given_one_is_kept():
     def target(own_seed, model_seed):
         bonus = RND(seed=own_seed)
-        bonus.prepare(PLANE, CHOICES, model_seed)
+        bonus.setup(PLANE, CHOICES, model_seed)
         return weights(bonus.target).tolist()
 
     assert target(None, 0) == target(None, 0) != target(None, 1)

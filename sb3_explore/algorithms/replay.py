@@ -1,0 +1,93 @@
+"""Writing to and sampling from a replay buffer, in NumPy. Any buffer but SB3's plain ones uses its own methods."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_explore.attach import replay
+from sb3_explore.core import Observations
+from sb3_explore.core.transitions import put
+
+
+class ReplaySample(NamedTuple):
+    """Sampled rows. With n-step returns, a row stands for its whole window.
+
+    :param discounts: γⁿ after n steps, and 0 where the last observation is terminal
+    """
+
+    observations: Observations
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_observations: Observations
+    discounts: np.ndarray
+
+
+def is_plain(buffer: ReplayBuffer) -> bool:
+    """Tell whether this is one of SB3's uniform buffers, with none of its methods replaced."""
+    return replay.draws_uniformly(buffer) and vars(buffer).keys().isdisjoint(("add", "sample", "_get_samples"))
+
+
+def store_step(
+    buffer: ReplayBuffer,
+    observations: Observations,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    new_obs: Observations,
+    dones: np.ndarray,
+    infos: list[dict[str, Any]],
+) -> None:
+    """Do what SB3's ``_store_transition`` and ``add`` do for a plain buffer, without their copies."""
+    row, stored, following = buffer.pos, buffer.observations, buffer.next_observations
+    if isinstance(stored, dict):
+        for key, column in stored.items():
+            column[row].flat, following[key][row].flat = observations[key], new_obs[key]
+    elif observations.ndim == 1:
+        stored[row, :, 0], following[row, :, 0] = observations, new_obs
+    else:
+        stored[row], following[row] = observations, new_obs
+    buffer.actions[row, :, 0], buffer.rewards[row], buffer.dones[row], buffer.timeouts[row] = actions, rewards, dones, 0
+    if True in dones.tolist():
+        for env in dones.nonzero()[0].tolist():
+            if (final := infos[env].get("terminal_observation")) is not None:
+                put(following, (row, env), final)
+            buffer.timeouts[row, env] = buffer.handle_timeout_termination and infos[env].get("TimeLimit.truncated", 0)
+    buffer.pos = (row + 1) % buffer.buffer_size
+    buffer.full = buffer.full or buffer.pos == 0
+
+
+def draw_places(buffer: ReplayBuffer, size: int) -> np.ndarray:
+    """Draw the rows that a plain buffer's own ``sample`` would draw."""
+    if buffer.full and buffer.optimize_memory_usage:
+        rows = (np.random.randint(1, buffer.buffer_size, size) + buffer.pos) % buffer.buffer_size
+    else:
+        rows = np.random.randint(0, buffer.size(), size)
+    return rows if buffer.n_envs == 1 else rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
+
+
+def read_places(
+    buffer: ReplayBuffer, places: np.ndarray, gamma: float, normalizer: VecNormalize | None
+) -> tuple[ReplaySample, replay.Windows]:
+    """Return what a plain buffer's own ``sample`` would give for these rows, and the steps in it."""
+    windows, last, discounts = replay.windows_from(buffer, places), places, gamma
+    if windows.weights is not None:
+        lengths = np.count_nonzero(windows.weights, axis=1)
+        last, discounts = windows.places.take(lengths.cumsum() - 1), buffer.gamma**lengths  # type: ignore[attr-defined]
+    observations = replay.gather(buffer.observations, places, buffer.observation_space)
+    following, rewards = replay.next_observations(buffer, last), buffer.rewards.take(windows.places)
+    if normalizer is not None:
+        observations, following = normalizer.normalize_obs(observations), normalizer.normalize_obs(following)
+        rewards = normalizer.normalize_reward(rewards)
+    goes_on = buffer.dones.take(last) <= buffer.timeouts.take(last)
+    sample = ReplaySample(
+        observations, buffer.actions.take(places), windows.sum(rewards), following, goes_on * discounts
+    )
+    return sample, windows
+
+
+def from_sb3(samples: Any, gamma: float) -> ReplaySample:
+    """Convert what a buffer's own ``sample`` gave. The observations stay tensors, on their device."""
+    actions, rewards, dones = (x.numpy(force=True).ravel() for x in (samples.actions, samples.rewards, samples.dones))
+    discounts = gamma if getattr(samples, "discounts", None) is None else samples.discounts.numpy(force=True).ravel()
+    return ReplaySample(samples.observations, actions, rewards, samples.next_observations, (1 - dones) * discounts)

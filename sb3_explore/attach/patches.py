@@ -1,0 +1,126 @@
+"""Every method and attribute that we replace on another library's object, each with its undo."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, VecNormalize
+
+from sb3_explore.envs.vector import step_in_process
+
+Undo: TypeAlias = Callable[[], None]
+
+#: The key in ``info`` of an episode's final observation as it was before ``VecNormalize``.
+ORIGINAL_FINAL = "original_terminal_observation"
+
+
+def nothing_to_undo() -> None:
+    pass
+
+
+def _replace(owner: object, name: str, value: Any) -> Undo:
+    undo = partial(_put_back, owner, name, vars(owner).get(name))
+    vars(owner)[name] = value
+    return undo
+
+
+def _put_back(owner: object, name: str, before: Any) -> None:
+    vars(owner).pop(name, None)
+    if before is not None:
+        vars(owner)[name] = before
+
+
+def step_with_cheap_copies(venv: VecEnv) -> Undo:
+    """Spare a plain ``DummyVecEnv`` its deep copies."""
+    base = venv.unwrapped
+    if type(base) is not DummyVecEnv or "step_wait" in vars(base):
+        return nothing_to_undo
+    return _replace(base, "step_wait", partial(step_in_process, base))
+
+
+def keep_final_observations(normalizer: VecNormalize | None) -> Undo:
+    """Copy final observations to ``info[ORIGINAL_FINAL]`` beneath ``VecNormalize``, which clips them for good.
+
+    A wrapper would do, but ``EvalCallback`` demands that the evaluation environment has the same wrappers.
+    """
+    if normalizer is None or getattr(normalizer.venv.step_wait, "func", None) is _step_and_keep_finals:
+        return nothing_to_undo
+    return _replace(normalizer.venv, "step_wait", partial(_step_and_keep_finals, normalizer.venv.step_wait))
+
+
+def _step_and_keep_finals(step_wait: Callable[[], Any]) -> Any:
+    step = step_wait()
+    for info in step[3]:
+        if "terminal_observation" in info:
+            info[ORIGINAL_FINAL] = deepcopy(info["terminal_observation"])
+    return step
+
+
+def monitor_beneath(normalizer: VecNormalize) -> Undo:
+    """Put a monitor where it sees the task's own rewards."""
+    return _replace(normalizer, "venv", VecMonitor(normalizer.venv))
+
+
+@contextmanager
+def noting_sampled_rows(buffer: ReplayBuffer) -> Iterator[list[Any]]:
+    """Collect the indices at which the buffer reads its actions.
+
+    Each of SB3's buffers draws its rows in a different private place, but all of them read the actions, in batch order.
+    """
+    spy = _IndexSpy(buffer.actions)
+    undo = _replace(buffer, "actions", spy)
+    try:
+        yield spy.reads
+    finally:
+        undo()
+
+
+class _IndexSpy:
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.reads: list[Any] = []
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        self.reads.append(index)
+        return self.array[index]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.array, name)
+
+
+class ReplacedSample:
+    """Stands in for a replay buffer's ``sample`` while a stock algorithm trains on one rollout.
+
+    If Ctrl-C leaves this installed, it pickles as ``buffer.sample``, and the next ``learn`` removes it.
+
+    :param sample: takes the same arguments. The buffer's own method is in place while it runs.
+    """
+
+    def __init__(self, model: Any, sample: Callable[[int, VecNormalize | None], Any]) -> None:
+        self._model, self._buffer, self._sample = model, model.replay_buffer, sample
+        self._last_obs = model._last_obs
+        self._install()
+
+    def _install(self) -> None:
+        self.uninstall = _replace(self._buffer, "sample", self)
+
+    def __call__(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        self.uninstall()
+        if self._model._last_obs is not self._last_obs:  # the model has gone on to another rollout
+            return self._buffer.sample(batch_size, env=env)
+        sample = self._sample(batch_size, env)
+        self._install()
+        return sample
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._buffer, "sample")
+
+
+def restore_sample(buffer: ReplayBuffer | None) -> None:
+    """Undo a :class:`ReplacedSample`, if the buffer has one."""
+    if buffer is not None and isinstance(buffer.sample, ReplacedSample):
+        buffer.sample.uninstall()

@@ -1,0 +1,226 @@
+"""From an environment's steps to the rewards that a learner trains on."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+
+from sb3_explore.attach import replay
+from sb3_explore.attach.notes import ReplayNotes
+from sb3_explore.attach.recorder import Recorder
+from sb3_explore.attach.scale import AutoScale
+from sb3_explore.core import Bonus, Observations, Transitions
+from sb3_explore.errors import UsageError, check_number, require_finite_rewards
+from sb3_explore.features.spaces import flat_size
+
+#: A number, a schedule of the remaining progress, or None for the automatic scale.
+BonusCoef: TypeAlias = float | Schedule | None
+
+# A rollout of pictures is kept in parts of about this many values, so that it is never copied whole.
+_VALUES_IN_A_PART = 2**21
+
+
+def check_coefs(bonus_coef: BonusCoef, reward_coef: float) -> None:
+    if bonus_coef is not None and not callable(bonus_coef):
+        check_number("bonus_coef", bonus_coef, 0)
+    check_number("reward_coef", reward_coef, 0)
+
+
+class Rewards(NamedTuple):
+    """The two streams that a learner trains on: reward_coef·r from the task, and bonus_coef·ξ from the bonus."""
+
+    extrinsic: np.ndarray
+    intrinsic: np.ndarray
+
+
+class IntrinsicReward:
+    """Joins a bonus to a learner. The callback, the wrappers and our algorithms each hold one.
+
+    Its holder calls :meth:`start` once, and then for each rollout :meth:`record` after each step,
+    :meth:`compute_rollout` or :meth:`compute_replay` for the rewards, and :meth:`update` once they have been used.
+    """
+
+    def __init__(self, bonus: Bonus, bonus_coef: BonusCoef = None, reward_coef: float = 1.0) -> None:
+        check_coefs(bonus_coef, reward_coef)
+        self.bonus, self.bonus_coef, self.reward_coef = bonus, bonus_coef, reward_coef
+        self.scale = AutoScale()
+        #: While false, steps are scored, but neither the bonus nor the scale changes.
+        self.training = True
+        #: What the latest scores were multiplied by.
+        self.coef: float | None = None
+        self.recorder: Recorder | None = None
+        self._notes: ReplayNotes | None = None
+        self._first_row = 0  # in replay, of the steps that the recorder holds
+        self._parts: list[Transitions] = []  # the steps that the bonus has yet to learn from
+        self._rows = self._rows_in_a_part = 0
+        self._unseen_rewards: list[list[float]] = []
+        self._scores = np.zeros(0)
+        self._compared: Rewards | None = None
+
+    def start(self, env: VecEnv | gym.Env, observations: Observations, was_reset: bool = True) -> None:
+        """Begin to record ``env``, which has just given ``observations``. Episodes that go on keep their memory."""
+        self.update(at_once=True)  # with steps that an exception left behind
+        self.stop()
+        if was_reset or self.recorder is None or not self.recorder.continues_episode(env, observations):  # type: ignore[arg-type]
+            memory = self.bonus.make_memory(env.num_envs if isinstance(env, VecEnv) else 1)
+            self.recorder = Recorder(env, observations, memory)
+        self.recorder.open()
+        self._normalizer: VecNormalize | None = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
+        self._rows_in_a_part = max(_VALUES_IN_A_PART // flat_size(self.bonus.observation_space), 1)
+        self._notes = None
+
+    def stop(self) -> None:
+        """Undo whatever recording changed on the environment."""
+        if self.recorder is not None:
+            self.recorder.close()
+
+    def follow(self, buffer: ReplayBuffer) -> None:
+        """Keep notes on this replay buffer, in which the recorded steps are stored."""
+        if self._notes is None or self._notes.buffer is not buffer:
+            self.flush()
+            is_normalized = self.recorder is not None and self.recorder.normalizer is not None
+            self._notes = ReplayNotes(buffer, self.bonus, is_normalized)
+
+    def record(
+        self, actions: np.ndarray, new_obs: Observations, rewards: np.ndarray, dones: np.ndarray, infos: Any
+    ) -> None:
+        """Note the step that the environments have just taken. Call it before that step goes into replay."""
+        recorder, values, ends = self.recorder, rewards.tolist(), dones.tolist()
+        assert recorder is not None
+        if not math.isfinite(total := sum(values)):
+            require_finite_rewards(total)
+        if self._notes is not None and not len(recorder):
+            self._first_row = self._notes.buffer.pos
+        recorder.record(actions, new_obs, ends, infos)
+        self._rows += len(values)
+        if self.bonus_coef is None and self.training:
+            self._unseen_rewards.append(values)
+            if self.scale.kind is None or True in ends:
+                # Normalised rewards drift smoothly at first, as dense ones do.
+                own = values if self._normalizer is None else self._normalizer.get_original_reward().tolist()
+                limits = (info.get("TimeLimit.truncated", False) for info in infos)
+                self.scale.see_outcomes(own, [end and not limit for end, limit in zip(ends, limits, strict=True)])
+        if self._rows >= self._rows_in_a_part and len(recorder) * len(values) >= self._rows_in_a_part:
+            self.flush()
+
+    def flush(self) -> None:
+        """Work out the episodic factors of the steps recorded so far, and bring replay's notes up to date."""
+        if self.recorder is not None and len(self.recorder):
+            recorded = self.recorder.take()
+            self._parts.append(recorded.steps)
+            if self._notes is not None:
+                self._notes.add(self._first_row, recorded)
+
+    def compute_rollout(self, rewards: np.ndarray, progress_remaining: float = 1.0) -> Rewards:
+        """Return the streams of the steps recorded since the last update, in the shape of the task's ``rewards``."""
+        self.flush()
+        parts = self._parts
+        scores = self._score(parts[0]) if len(parts) == 1 else np.concatenate(list(map(self._score, parts)))
+        return self._scaled(rewards, scores, scores.reshape(rewards.shape), progress_remaining)
+
+    def compute_replay(
+        self, buffer: ReplayBuffer, windows: replay.Windows, rewards: np.ndarray, progress_remaining: float
+    ) -> Rewards:
+        """Return the streams of sampled rows, whose task ``rewards`` these are, with the bonus as it is now."""
+        self.follow(buffer)
+        if self.recorder is not None and (unnoted := len(self.recorder) * buffer.n_envs):
+            ages = (windows.places - self._first_row * buffer.n_envs) % buffer.rewards.size
+            if ages[ages.argmin()] < unnoted:
+                self.flush()
+        scores = self._score(replay.stored_steps(buffer, windows.places))
+        return self._scaled(rewards, scores, windows.sum(scores), progress_remaining)
+
+    def _score(self, steps: Transitions) -> np.ndarray:
+        scores = np.asarray(self.bonus.score(steps), dtype=np.float64)
+        if scores.shape != (len(steps),):
+            name = type(self.bonus).__name__
+            raise UsageError(f"{name}.score must give one number a row, shape ({len(steps)},), not {scores.shape}.")
+        return scores
+
+    def _scaled(self, rewards: np.ndarray, scores: np.ndarray, sums: np.ndarray, progress_remaining: float) -> Rewards:
+        size = sum(map(abs, scores.tolist())) if len(scores) <= 32 else float(np.abs(scores).sum())
+        if not math.isfinite(size):
+            raise FloatingPointError(
+                f"The bonus {type(self.bonus).__name__} gave a score that is NaN or infinite. "
+                "If the observations are finite and it has networks, lower its learning_rate."
+            )
+        if self.bonus_coef is None:
+            if self.training:
+                self._see_rewards()
+                self.scale.see_scores(size / len(scores))
+            self.coef = self.scale.coef
+        elif callable(self.bonus_coef):
+            # The last rollout can overshoot the budget, which would take a linear schedule below zero.
+            self.coef = check_number("The value of bonus_coef's schedule", self.bonus_coef(max(progress_remaining, 0)))
+        else:
+            self.coef = self.bonus_coef
+        self._scores = scores
+        self._compared = Rewards(rewards if self.reward_coef == 1 else self.reward_coef * rewards, self.coef * sums)
+        return self._compared
+
+    def _see_rewards(self) -> None:
+        if self._unseen_rewards:
+            self.scale.see_rewards(self._unseen_rewards, self.reward_coef)
+            self._unseen_rewards = []
+
+    @property
+    def steps_until_update(self) -> int:
+        """How many more steps must be recorded before :meth:`update` changes any score."""
+        return self.bonus.steps_until_change - self._rows
+
+    def update(self, at_once: bool = False) -> None:
+        """Have the bonus learn from the recorded steps.
+
+        :param at_once: do not hold steps back, even if they are too few to change any score
+        """
+        if not self._rows or (not at_once and self.steps_until_update > 0):
+            return
+        self.flush()
+        self._see_rewards()
+        parts, is_small = self._parts, self._rows <= self._rows_in_a_part
+        self._parts, self._rows = [], 0
+        if self.training:
+            for part in [Transitions.concatenate(parts)] if is_small else parts:
+                self.bonus.update(part)
+
+    def hand_over_held_steps(self) -> None:
+        """Give the bonus the steps that :meth:`update` held back, so that they are saved with it."""
+        if self.steps_until_update > 0:
+            self.update(at_once=True)
+
+    def compare(self, streams: Rewards) -> None:
+        """Base the logged share on these two signals, such as advantages, in place of the latest rewards."""
+        self._compared = streams
+
+    def metrics(self) -> dict[str, float]:
+        """Return the figures that are logged under ``bonus/``."""
+        if self.coef is None or self._compared is None:
+            return self.bonus.metrics()
+        mean = float(self._scores.sum()) / len(self._scores)
+        task, bonus = (float(np.abs(stream).sum()) for stream in self._compared)
+        share = bonus / (bonus + task) if bonus else 0.0
+        return {
+            "coef": self.coef,
+            "score_mean": mean,
+            "reward_mean": self.coef * mean,
+            "share": share,
+        } | self.bonus.metrics()
+
+    def log(self, logger: Any) -> None:
+        for name, value in self.metrics().items():
+            logger.record(f"bonus/{name}", value)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._see_rewards()
+        given = self.coef if callable(self.bonus_coef) else self.bonus_coef
+        return {"scale": self.scale.state_dict(), "given_coef": given}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scale.load_state_dict(state["scale"])
+        # Calibrating on a bonus that has faded would make it large again.
+        if self.bonus_coef is None:
+            self.bonus_coef = state["given_coef"]

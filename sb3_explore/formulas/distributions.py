@@ -1,0 +1,84 @@
+"""A policy's action distributions: the log-probability and entropy of each row, and the way back from them.
+
+Each function takes the actor's outputs as [rows, outputs], and the actions as [rows, entries].
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Evaluation(NamedTuple):
+    """How likely each row's action is.
+
+    :param backward: takes a loss's gradient at each log-probability, and the one number that is its gradient at every
+        entropy. It returns the gradient at the outputs, followed by that at ``log_std`` if there is one.
+    """
+
+    log_probs: np.ndarray
+    entropies: np.ndarray
+    backward: Callable[[np.ndarray, float], tuple[np.ndarray, ...]]
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Return log-probabilities for logits given as [classes, rows], the layout in which NumPy sums quickly."""
+    shifted = np.array(logits, order="C")
+    shifted -= np.maximum.reduce(shifted)
+    shifted -= np.log(np.add.reduce(np.exp(shifted)))
+    return shifted
+
+
+def categorical(logits: np.ndarray, actions: np.ndarray) -> Evaluation:
+    """p = softmax(z). Then ∂log p(a)/∂z = onehot(a) − p, and ∂H/∂z = −p·(log p + H)."""
+    log_p = log_softmax(logits.T)
+    p = np.exp(log_p)
+    entropies = -np.add.reduce(p * log_p)
+    taken = actions[:, 0] * len(logits) + np.arange(len(logits))
+
+    def backward(of_log_probs: np.ndarray, of_entropy: float) -> tuple[np.ndarray, ...]:
+        gradient = p * (-of_entropy * (log_p + entropies) - of_log_probs if of_entropy else -of_log_probs)
+        gradient.ravel()[taken] += of_log_probs
+        return (gradient.T,)
+
+    return Evaluation(log_p.take(taken), entropies, backward)
+
+
+def multi_categorical(logits: np.ndarray, actions: np.ndarray, columns: Sequence[slice]) -> Evaluation:
+    """Independent categorical entries, each with its own ``columns`` of the logits."""
+    parts = [categorical(logits[:, own], actions[:, entry, None]) for entry, own in enumerate(columns)]
+    log_probs, entropies, backwards = zip(*parts, strict=True)
+
+    def backward(of_log_probs: np.ndarray, of_entropy: float) -> tuple[np.ndarray, ...]:
+        return (np.concatenate([of_part(of_log_probs, of_entropy)[0] for of_part in backwards], axis=1),)
+
+    return Evaluation(sum(log_probs), sum(entropies), backward)
+
+
+def bernoulli(logits: np.ndarray, actions: np.ndarray) -> Evaluation:
+    """p = sigmoid(z) for each entry. Then ∂log p(a)/∂z = a − p, and ∂H/∂z = −z·p·(1 − p)."""
+    softplus = np.logaddexp(0, logits)
+    p = np.exp(logits - softplus)
+
+    def backward(of_log_probs: np.ndarray, of_entropy: float) -> tuple[np.ndarray, ...]:
+        return (of_log_probs[:, None] * (actions - p) - of_entropy * logits * p * (1 - p),)
+
+    return Evaluation((actions * logits - softplus).sum(axis=1), (softplus - p * logits).sum(axis=1), backward)
+
+
+def gaussian(means: np.ndarray, actions: np.ndarray, log_std: np.ndarray) -> Evaluation:
+    """With u = (a − μ)/σ: ∂log p(a)/∂μ = u/σ, ∂log p(a)/∂log σ = u² − 1, and ∂H/∂log σ = 1."""
+    inverse_std = np.exp(-log_std)
+    standard = (actions - means) * inverse_std
+    squares = standard * standard
+    log_normalizer = sum(log_std.tolist()) + len(log_std) * _LOG_SQRT_2PI
+
+    def backward(of_log_probs: np.ndarray, of_entropy: float) -> tuple[np.ndarray, ...]:
+        of_log_std = of_log_probs.dot(squares - 1) + of_entropy * len(means)
+        return standard * inverse_std * of_log_probs[:, None], of_log_std
+
+    entropies = np.full(len(means), log_normalizer + len(log_std) / 2, means.dtype)
+    return Evaluation(-0.5 * np.add.reduce(squares, axis=1) - log_normalizer, entropies, backward)

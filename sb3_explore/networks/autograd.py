@@ -1,0 +1,93 @@
+"""The back end for any torch module, on any device."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_explore.core.transitions import map_arrays
+from sb3_explore.networks.clipping import clip_factor
+
+
+class AutogradNetwork:
+    """Runs ``function``, which maps tensors to a tensor or a tuple of them.
+
+    :param modules: all that the function uses. Their gradients are cleared before each backward pass.
+    """
+
+    def __init__(
+        self, function: Callable[[Any], Any], modules: Sequence[nn.Module], optimizer: th.optim.Optimizer | None = None
+    ) -> None:
+        self._function, self._optimizer = function, optimizer
+        self.parameters = [parameter for module in modules for parameter in module.parameters()]
+        self.device = self.parameters[0].device
+        if optimizer is not None:
+            fuse(optimizer)
+
+    @staticmethod
+    def of_module(module: nn.Module, optimizer: th.optim.Optimizer | None) -> "AutogradNetwork":
+        return AutogradNetwork(module, [module], optimizer)
+
+    def encode(self, observations: Any) -> Any:
+        return map_arrays(self.tensor, observations)
+
+    def tensor(self, array: Any) -> th.Tensor:
+        return th.as_tensor(array, device=self.device)
+
+    def predict(self, inputs: Any) -> Any:
+        with th.no_grad():
+            return map_arrays(to_numpy, self._function(self.encode(inputs)))
+
+    def forward(self, inputs: Any, needs_input_gradients: bool = False) -> Any:
+        self._inputs = self.encode(inputs)
+        if needs_input_gradients:
+            self._inputs.requires_grad_()
+        with th.enable_grad():
+            self._outputs = self._function(self._inputs)
+        return map_arrays(to_numpy, self._outputs)
+
+    def backward(self, gradients: Any) -> None:
+        """A gradient of None leaves its output out."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        outputs, self._outputs = self._outputs, None
+        pairs = zip(outputs, gradients, strict=True) if isinstance(outputs, tuple) else [(outputs, gradients)]
+        live = [
+            (y, self.tensor(gradient).to(y.dtype)) for y, gradient in pairs if gradient is not None and y.requires_grad
+        ]
+        if live:
+            th.autograd.backward(*zip(*live, strict=True))
+
+    def input_gradients(self) -> np.ndarray:
+        return to_numpy(self._inputs.grad)
+
+    def step(self, max_grad_norm: float = math.inf) -> None:
+        assert self._optimizer is not None
+        clip_gradients(self.parameters, max_grad_norm)
+        self._optimizer.step()
+
+
+def to_numpy(tensor: th.Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)
+
+
+def clip_gradients(parameters: Iterable[nn.Parameter], max_grad_norm: float) -> None:
+    """Scale these parameters' gradients down to a joint norm of ``max_grad_norm``."""
+    if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
+        norms = th.stack([th.linalg.vector_norm(gradient) for gradient in gradients])
+        if (factor := clip_factor(math.hypot(*norms.tolist()), max_grad_norm)) < 1:
+            for gradient in gradients:
+                gradient.mul_(factor)
+
+
+def fuse(optimizer: th.optim.Optimizer) -> None:
+    """Have Adam update each group of parameters in one kernel, unless its maker chose otherwise."""
+    if type(optimizer) in (th.optim.Adam, th.optim.AdamW):
+        for group in optimizer.param_groups:
+            is_undecided = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
+            # The kernel wants the step counts on the parameters' device, and unfused steps leave them on the CPU.
+            if is_undecided and (not optimizer.state or all(parameter.is_cpu for parameter in group["params"])):
+                group["fused"] = True

@@ -1,0 +1,37 @@
+"""Making and changing torch modules."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch as th
+from stable_baselines3.common.torch_layers import create_mlp
+from torch import nn
+
+from sb3_explore.errors import check_size
+
+
+def mlp(input_dim: int, net_arch: Sequence[int], output_dim: int) -> nn.Sequential:
+    """Return a ReLU network."""
+    check_widths([input_dim, *net_arch, output_dim])
+    return nn.Sequential(*create_mlp(input_dim, output_dim, list(net_arch)))
+
+
+def check_widths(widths: Sequence[int], copies: int = 1) -> None:
+    """Refuse layers too large to allocate."""
+    for index in range(1, len(widths)):
+        check_size("A layer of the bonus's network", *([copies] if copies > 1 else []), *widths[index - 1 : index + 1])
+
+
+@contextmanager
+def own_random_stream(seed: int) -> Iterator[None]:
+    """Draw new weights from ``seed``, and leave the agent's random stream where it was."""
+    with th.random.fork_rng(devices=[]):
+        th.default_generator.manual_seed(seed)
+        yield
+
+
+def rescale(layer: nn.Module, factor: float) -> None:
+    """Multiply a linear layer's outputs by ``factor``."""
+    with th.no_grad():
+        for parameter in layer.parameters():
+            parameter.mul_(factor)

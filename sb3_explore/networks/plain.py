@@ -1,0 +1,126 @@
+"""Whether modules do no more than their layers say, and whether that has changed.
+
+Torch has no public way to list a module's hooks, so this file reads its tables of them. It writes to none.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from torch import nn
+from torch.nn.modules import module as module_globals
+
+from sb3_explore.networks.layers import LAYERS
+
+# Past this many weights in one network the arithmetic outweighs torch's overhead, and torch can use every core.
+_MOST_WEIGHTS = 500_000
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_tensor_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+_requires_grad = attrgetter("requires_grad")
+
+
+class Mlp(NamedTuple):
+    """A module, described as a fixed encoding followed by layers.
+
+    :param encode: turns observations into float32 rows
+    :param optimizer: trains the layers; None if they are only run
+    :param free_parameters: trained with the layers but used elsewhere, as a policy's ``log_std`` is
+    """
+
+    encode: Callable[[Any], np.ndarray]
+    layers: Sequence[nn.Module]
+    optimizer: th.optim.Optimizer | None = None
+    free_parameters: Sequence[nn.Parameter] = ()
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [*(parameter for layer in self.layers for parameter in layer.parameters()), *self.free_parameters]
+
+
+def is_plain(modules: Sequence[nn.Module], mlps: Sequence[Mlp]) -> bool:
+    """Tell whether NumPy, running ``mlps``, would give just what torch gives for ``modules``."""
+    parts = [part for module in modules for part in module.modules()]
+    parameters = [parameter for mlp in mlps for parameter in mlp.parameters()]
+    return (
+        not any(_hook_tables(parts))
+        and not any(map(_has_replaced_method, parts))
+        and all(tensor.is_cpu for tensor in _tensors(modules))
+        and len(set(parameters)) == len(parameters)
+        and all(map(_is_plain_mlp, mlps))
+    )
+
+
+def _is_plain_mlp(mlp: Mlp) -> bool:
+    parameters = mlp.parameters()
+    return (
+        bool(mlp.layers)
+        and type(mlp.layers[0]) is type(mlp.layers[-1]) is nn.Linear
+        and all(type(layer) in LAYERS and LAYERS[type(layer)].can_run(layer) for layer in mlp.layers)
+        and all(type(parameter) is nn.Parameter and parameter.dtype == th.float32 for parameter in parameters)
+        and sum(parameter.numel() for parameter in parameters) <= _MOST_WEIGHTS
+        and (mlp.optimizer is None or _is_plain_adam(mlp.optimizer, parameters))
+    )
+
+
+def _is_plain_adam(optimizer: th.optim.Optimizer, parameters: list[nn.Parameter]) -> bool:
+    if type(optimizer) not in (th.optim.Adam, th.optim.AdamW):
+        return False
+    groups = [group for group in optimizer.param_groups if set(parameters) <= set(group["params"])]
+    steps = {float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in parameters}
+    return (
+        len(groups) == len(steps) == 1
+        and not any(groups[0][option] for option in ("amsgrad", "maximize", "differentiable"))
+        and not any(_step_hook_tables([optimizer]))
+        and not _has_replaced_method(optimizer)
+        and all(p.requires_grad and not p.is_shared() and not any(_tensor_hooks(p)) for p in parameters)
+    )
+
+
+def _has_replaced_method(owner: object) -> bool:
+    is_compiled = getattr(owner, "_compiled_call_impl", None) is not None
+    return is_compiled or any(callable(getattr(type(owner), name, None)) for name in vars(owner))
+
+
+def _hook_tables(parts: Iterable[nn.Module]) -> list[dict[Any, Any]]:
+    of_all_modules = [getattr(module_globals, f"_global{name}") for name in _HOOKS]
+    return [*of_all_modules, *(getattr(part, name) for part in parts for name in _HOOKS)]
+
+
+def _step_hook_tables(optimizers: Iterable[Any]) -> list[dict[Any, Any]]:
+    return [getattr(optimizer, f"_optimizer_step_{when}_hooks") for optimizer in optimizers for when in ("pre", "post")]
+
+
+def _tensors(modules: Iterable[nn.Module]) -> list[th.Tensor]:
+    return [tensor for module in modules for tensor in chain(module.parameters(), module.buffers())]
+
+
+class Watch:
+    """Notices a layer or tensor that was replaced, moved, frozen or hooked. A look takes a few microseconds."""
+
+    def __init__(self, modules: Sequence[nn.Module], optimizers: Sequence[th.optim.Optimizer]) -> None:
+        parts = [part for module in modules for part in module.modules()]
+        contents: list[dict[Any, Any]] = [
+            table for part in parts for table in (part._modules, part._parameters, part._buffers) if table
+        ]
+        for optimizer in optimizers:
+            contents += [vars(optimizer), optimizer.state, *optimizer.state.values()]
+        self._tables = [*_hook_tables(parts), *_step_hook_tables(optimizers), *contents, *map(vars, parts)]
+        self._tables += [optimizer.param_groups for optimizer in optimizers]  # type: ignore[misc]
+        self._contents = [table.values() for table in contents]
+        self._held = list(chain(*self._contents))
+        self._tensors = _tensors(modules)
+        self._trained = self._tensors if optimizers else []
+        self._state = self._look()
+
+    def _look(self) -> list[Any]:
+        return [
+            *map(len, self._tables),
+            *map(th.Tensor.data_ptr, self._tensors),
+            *map(_requires_grad, self._trained),
+            *map(any, map(_tensor_hooks, self._trained)),
+        ]
+
+    def has_changed(self) -> bool:
+        return self._look() != self._state or not all(map(is_, chain(*self._contents), self._held))
