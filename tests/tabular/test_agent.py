@@ -64,6 +64,40 @@ def test_agents_saved_in_format_1_still_open(agent_class, name):
     assert len(agent.learn(5).regret) == 105
 
 
+COINS = FiniteMDP.from_outcomes(
+    [[[(0.5, 0, 0, False), (0.5, 0, 1, False)], [(0.3, 0, 0, False), (0.7, 0, 1, False)]]], 3
+)
+OLD_PLANS = json.loads((SAVED / "plans.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("agent_class", "name", "make_env"),
+    [
+        (UCBVI, "ucbvi-lake-v1", LAKE),
+        (UCBVI, "ucbvi-noisy-v1", COINS.make_env),
+        (UCBVI, "ucbvi-per-step-v1", LAKE),
+        (EpsilonGreedy, "epsilon-greedy-v1", LAKE),
+        (PosteriorSampling, "posterior-sampling-v1", LAKE),
+        (PolicyUCB, "policy-ucb-v1", COINS.make_env),
+        (LinUCBVI, "lin-ucbvi-lake-v1", LAKE),
+    ],
+)
+def test_agents_saved_in_format_1_plan_and_learn_as_they_did(agent_class, name, make_env, tmp_path):
+    expected = OLD_PLANS[name]
+    agent_class.load(SAVED / name, make_env()).save(tmp_path / "again")
+    for path in (SAVED / name, tmp_path / "again"):
+        agent = agent_class.load(path, make_env())
+        assert agent.policy.tolist() == expected["policy"]
+        if "values" in expected:
+            assert agent.optimistic_values[0].tolist() == pytest.approx(expected["values"])
+        assert sum(agent.learn(20).episode_returns) == expected["return_after_20_more"]
+
+
+def test_a_continuous_agent_saved_in_format_1_plans_as_it_did():
+    agent = LinUCBVI.load(SAVED / "lin-ucbvi-continuous-v1", features=Signpost.features)
+    assert agent.q_values([0.2]).tolist() == pytest.approx(OLD_PLANS["lin-ucbvi-continuous-v1"]["q_values"])
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     agent = UCBVI(RIVER, seed=0).learn(3)
     agent.save(tmp_path / "agent")
