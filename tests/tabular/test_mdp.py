@@ -17,7 +17,7 @@ from sb3_explore.tabular import (
     random_linear_mdp,
     random_mdp,
 )
-from sb3_explore.tabular.planning import greedy_policy
+from sb3_explore.tabular.problems.planning import greedy_policy
 from tests.tabular.tasks import RIVER, toy_text
 
 UNIFORM, REWARDS = np.full((2, 3, 2), 0.5), np.zeros((2, 3))

@@ -6,12 +6,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from sb3_explore.errors import UsageError, check_number
-from sb3_explore.tabular.agent import Episode, TablePlan
-from sb3_explore.tabular.checks import check_size
-from sb3_explore.tabular.kernels import DenseKernel, Kernel
-from sb3_explore.tabular.planning import greedy_policy
-from sb3_explore.tabular.tabular_agent import ModelBasedAgent, TabularAgent
+from sb3_explore.errors import UsageError, check_number, check_size
+from sb3_explore.tabular.agents.plans import Episode, TablePlan
+from sb3_explore.tabular.agents.tabular_agent import ModelBasedAgent, TabularAgent
+from sb3_explore.tabular.problems.kernels import DenseKernel, Kernel
+from sb3_explore.tabular.problems.planning import greedy_policy
 
 MAX_POLICIES = 2**20
 
@@ -60,7 +59,7 @@ class PosteriorSampling(ModelBasedAgent):
         kernels: list[Kernel] = []
         for transitions in self.counts.transitions:
             alphas = np.full((self.n_states * self.n_actions, self.n_states + 1), self.prior_count)
-            alphas[:, -1] *= self._ends_early  # a task that never terminates should not be imagined to
+            alphas[:, -1] *= self._ends_early  # The prior allows termination only once it has been seen.
             rows, columns, counts = transitions.entries()
             alphas[rows, columns] += counts
             weights = _dirichlet_weights(alphas, rng) if explore else alphas
@@ -102,7 +101,7 @@ class PolicyUCB(TabularAgent):
             raise UsageError(
                 f"There are {self.n_actions}^{decisions} policies, past PolicyUCB's limit of {MAX_POLICIES:,}."
             )
-        self._place_values = self.n_actions ** np.arange(decisions)  # an arm's digits in base A are its actions
+        self._place_values = self.n_actions ** np.arange(decisions)  # An arm's digits in base A are its actions.
         self.pulls = np.zeros(self.n_actions**decisions)
         self.return_sums = np.zeros_like(self.pulls)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sb3_explore.tabular.kernels import Kernel
+from sb3_explore.tabular.problems.kernels import Kernel
 
 
 def backward_induction(
@@ -19,7 +19,7 @@ def backward_induction(
 
     :param kernels: P_h, one for each of the H steps
     :param rewards: r_h as [H, S, A] or [S, A], with any bonus that does not depend on V
-    :param reward_after_end: what each step pays after termination
+    :param reward_after_end: the reward of each step after termination
     :param ceilings: [H]; V_h is clipped to these, and Q_h is not
     :param deviation_weights: [H, S, A] or [1, S, A]; Q_h gains this weight times √Var_P(V_(h+1))
     :return: Q as [H, S, A], and V as [H + 1, S]

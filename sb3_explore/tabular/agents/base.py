@@ -6,47 +6,23 @@ import time
 import warnings
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
 
-from sb3_explore.errors import UsageError, check_integer
-from sb3_explore.tabular import checks, saving, spaces
-from sb3_explore.tabular.mdp import FiniteMDP, RegretMeter, default_horizon, truncation_step, why_no_model
+from sb3_explore.errors import UsageError, check_bool, check_integer
+from sb3_explore.tabular.agents import logs, saving, spaces
+from sb3_explore.tabular.agents.plans import Episode, Plan, TablePlan
+from sb3_explore.tabular.problems import checks
+from sb3_explore.tabular.problems.mdp import FiniteMDP, RegretMeter, default_horizon, truncation_step, why_no_model
 
 if TYPE_CHECKING:
     from stable_baselines3.common.logger import Logger
 
 SelfAgent = TypeVar("SelfAgent", bound="EpisodicAgent")
-STATS_WINDOW = 100  # episodes in a logged mean, as in SB3
-EPISODE_STRIDE = 210306068529402873165736369884012333109  # the step of PCG64.jumped, which itself is slow
-
-
-class Episode(NamedTuple):
-    """One episode of n steps."""
-
-    states: list[Any]  # n + 1 of them, the last being None after termination
-    actions: list[int]  # counted from 0
-    rewards: list[float]
-
-
-class Plan(Protocol):
-    """A deterministic policy for one episode."""
-
-    def act(self, step: int, state: Any) -> int: ...
-
-
-@dataclass(frozen=True)
-class TablePlan:
-    """A plan over all the states of a finite space."""
-
-    policy: np.ndarray  # [H, S]
-    values: np.ndarray | None = None  # [H + 1, S], with rewards mapped to [0, 1]
-
-    def act(self, step: int, state: int) -> int:
-        return self.policy.item(step, state)
+# This is the step of PCG64.jumped, which is too slow to call for each episode.
+EPISODE_STRIDE = 210306068529402873165736369884012333109
 
 
 class EpisodicAgent(ABC):
@@ -90,9 +66,10 @@ class EpisodicAgent(ABC):
         if reward_range is None:
             reward_range = self.mdp.reward_range if self.mdp else (0, 1)
         self.reward_range = checks.check_reward_range(reward_range)
+        track_regret = check_bool("track_regret", track_regret)
         self._meter = RegretMeter(self.mdp) if self.mdp and track_regret else None
         self.seed = int(np.random.default_rng().integers(2**63)) if seed is None else check_integer("seed", seed, 0)
-        self.verbose = verbose
+        self.verbose = int(verbose) if isinstance(verbose, bool) else check_integer("verbose", verbose, 0)
         self.tensorboard_log = tensorboard_log
 
         self.num_timesteps = 0
@@ -101,7 +78,7 @@ class EpisodicAgent(ABC):
         self.episode_lengths: list[int] = []
         self._regret: list[float] = []
         self._ends_early = False
-        self._bits = np.random.PCG64([self.seed, 1])  # apart from the environment's numbers, which the seed alone gives
+        self._bits = np.random.PCG64([self.seed, 1])  # The environment takes the bare seed, so the streams differ.
         self._first_bits = self._bits.state
         self._plans: dict[bool, Plan] = {}
         self._logger: Logger | None = None
@@ -171,15 +148,16 @@ class EpisodicAgent(ABC):
         """
         total_episodes = check_integer("total_episodes", total_episodes, 0)
         if log_interval is not None:
-            check_integer("log_interval", log_interval)
-        if isinstance(self.env, _NoEnv):
+            log_interval = check_integer("log_interval", log_interval)
+        progress_bar = check_bool("progress_bar", progress_bar)
+        if isinstance(self.env, saving.NoEnv):
             raise UsageError("This agent has no environment to learn in. Load it with env=.")
         if self._logger is None and (self.verbose or self.tensorboard_log):
             self._configure_logger(tb_log_name or type(self).__name__)
         self.episodes_asked = self.num_episodes + total_episodes
-        self._plans.clear()  # some bonuses depend on K
+        self._plans.clear()  # Some bonuses depend on K.
         start_time, start_timesteps = time.perf_counter(), self.num_timesteps
-        with _progress_bar(total_episodes) if progress_bar else nullcontext() as bar:
+        with logs.progress_bar(total_episodes) if progress_bar else nullcontext() as bar:
             for _ in range(total_episodes):
                 self._learn_episode()
                 if self._logger and log_interval and self.num_episodes % log_interval == 0:
@@ -211,26 +189,24 @@ class EpisodicAgent(ABC):
             steps[:] = np.ravel(state) % self.horizon
         if episode_start is not None:
             steps = np.where(np.ravel(episode_start), 0, steps)
-        plan = self._plan(explore=not deterministic)
+        plan = self._plan(explore=not check_bool("deterministic", deterministic))
         actions = [plan.act(step, self._encode(each)) for step, each in zip(steps, observations, strict=True)]
         return np.array(actions[0] if batch is None else actions) + self._first_action, (steps + 1,)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save the settings, all that was learned and the regret so far."""
         settings = {"horizon": self.horizon, "reward_range": self.reward_range, "seed": self.seed, **self._settings()}
-        tables = {name: settings.pop(name) for name in list(settings) if isinstance(settings[name], np.ndarray)}
-        header = {
-            "agent": type(self).__name__,
-            "settings": {name: value for name, value in settings.items() if not callable(value)},
-            "functions": [name for name, value in settings.items() if callable(value)],
-            "tables": list(tables),
-            "spaces": _describe_spaces(self.env),
-            "episodes_asked": self.episodes_asked,
-            "ends_early": self._ends_early,
-            "env_rng": self.env.np_random.bit_generator.state,
-        }
         history = {"returns": self.episode_returns, "lengths": self.episode_lengths, "regret": self._regret}
-        saving.write(path, header, {**tables, **history, **self._state_dict()})
+        saving.SavedAgent(
+            agent=type(self).__name__,
+            settings={name: value for name, value in settings.items() if not callable(value)},
+            functions=[name for name, value in settings.items() if callable(value)],
+            spaces=saving.describe_spaces(self.env),
+            episodes_asked=self.episodes_asked,
+            ends_early=self._ends_early,
+            env_rng=self.env.np_random.bit_generator.state,
+            arrays={**history, **self._state_dict()},
+        ).write(path)
 
     @classmethod
     def load(
@@ -240,30 +216,18 @@ class EpisodicAgent(ABC):
 
         :param kwargs: keywords of the constructor. Functions are not saved, and must be given again.
         """
-        header, arrays = saving.read(path)
-        if header["agent"] != cls.__name__:
-            raise UsageError(f"{path} holds a {header['agent']}, not a {cls.__name__}.")
-        if missing := [name for name in header["functions"] if name not in kwargs]:
-            raise UsageError(f"Functions are not saved: pass {' and '.join(f'{name}=' for name in missing)} to load.")
-        for name in ("horizon", "per_step", "dimension"):
-            if name in kwargs and kwargs[name] != header["settings"].get(name):
-                raise UsageError(f"{name} shapes what was learned, so load cannot change it.")
-        env = _NoEnv(*map(spaces.rebuild, header["spaces"])) if env is None else as_env(env)
-        if _describe_spaces(env) != header["spaces"]:
-            saved = " and ".join(str(spaces.rebuild(space)) for space in header["spaces"])
-            raise UsageError(
-                f"{path} was saved for the spaces {saved}, not {env.observation_space} and {env.action_space}."
-            )
-
-        agent = cls(env, **{**header["settings"], **{name: arrays[name] for name in header["tables"]}, **kwargs})
+        saved = saving.SavedAgent.read(path)
+        env = saving.NoEnv(saved.spaces) if env is None else as_env(env)
+        saved.check_fits(path, cls.__name__, env, kwargs)
+        agent, arrays = cls(env, **{**saved.settings, **kwargs}), saved.arrays
         agent._load_state_dict(arrays)
         agent.episode_returns, agent.episode_lengths = arrays["returns"].tolist(), arrays["lengths"].tolist()
         agent.num_timesteps = sum(agent.episode_lengths)
         agent._regret = arrays["regret"].tolist()
-        agent.episodes_asked, agent._ends_early = header["episodes_asked"], header["ends_early"]
+        agent.episodes_asked, agent._ends_early = saved.episodes_asked, saved.ends_early
         env.np_random = np.random.default_rng(agent.seed)
         if "seed" not in kwargs:
-            env.np_random.bit_generator.state = header["env_rng"]
+            env.np_random.bit_generator.state = saved.env_rng
         return agent
 
     def _true_model(self, mdp: FiniteMDP | None) -> FiniteMDP | None:
@@ -302,11 +266,11 @@ class EpisodicAgent(ABC):
         states, actions, rewards = episode = Episode([self._encode(observation)], [], [])
         for step in range(self.horizon):
             action = plan.act(step, states[-1])
-            observation, paid, terminated, truncated, _ = self.env.step(action + self._first_action)
-            reward = float(paid)
+            observation, raw_reward, terminated, truncated, _ = self.env.step(action + self._first_action)
+            reward = float(raw_reward)
             if not low <= reward <= high:
                 raise UsageError(
-                    f"The environment paid a reward of {reward}, outside reward_range={self.reward_range}. "
+                    f"The environment gave a reward of {reward}, outside reward_range={self.reward_range}. "
                     "Give the agent a reward_range that holds every reward."
                 )
             states.append(None if terminated else self._encode(observation))
@@ -319,7 +283,7 @@ class EpisodicAgent(ABC):
     def _unit_range(self) -> tuple[float, float]:
         """Return the reward that maps to 0, and the width that maps to 1."""
         low, high = self.reward_range
-        if self._ends_early:  # the steps after termination pay 0, and optimism must cover them too
+        if self._ends_early:  # Steps after termination give 0, and optimism must cover them too.
             low, high = min(low, 0.0), max(high, 0.0)
         return low, high - low
 
@@ -351,30 +315,15 @@ class EpisodicAgent(ABC):
         return table
 
     def _configure_logger(self, tb_log_name: str) -> "Logger":
-        from stable_baselines3.common.utils import configure_logger
-
-        folder = None if self.tensorboard_log is None else str(self.tensorboard_log)
-        self._logger = configure_logger(self.verbose, folder, tb_log_name, reset_num_timesteps=not self.num_episodes)
+        self._logger = logs.make_logger(self.verbose, self.tensorboard_log, tb_log_name, not self.num_episodes)
         return self._logger
 
     def _dump_logs(self, seconds: float, timesteps: int) -> None:
-        self.logger.record("rollout/ep_rew_mean", float(np.mean(self.episode_returns[-STATS_WINDOW:])))
-        self.logger.record("rollout/ep_len_mean", float(np.mean(self.episode_lengths[-STATS_WINDOW:])))
-        if self._meter:
-            self.logger.record("regret/ep_mean", float(np.nanmean(self._regret[-STATS_WINDOW:])))
-            self.logger.record("regret/cumulative", float(np.nansum(self._regret)))
-        self.logger.record("time/fps", int(timesteps / seconds))
-        self.logger.record("time/episodes", self.num_episodes, exclude="tensorboard")
-        self.logger.record("time/time_elapsed", int(seconds), exclude="tensorboard")
+        regret = self._regret if self._meter else None
+        logs.record_episodes(self.logger, self.episode_returns, self.episode_lengths, regret)
+        logs.record_speed(self.logger, timesteps, seconds)
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(step=self.num_timesteps)
-
-
-class _NoEnv(gym.Env):
-    """Holds the spaces of an agent that was loaded only to predict."""
-
-    def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
 
 
 def as_env(env: Any) -> gym.Env:
@@ -385,13 +334,3 @@ def as_env(env: Any) -> gym.Env:
         hint = " Pass mdp.make_env()." if isinstance(env, FiniteMDP) else ""
         raise UsageError(f"env must be a single Gymnasium environment or its id, not a {type(env).__name__}.{hint}")
     return env
-
-
-def _describe_spaces(env: gym.Env) -> list[dict[str, Any]]:
-    return [spaces.describe(env.observation_space), spaces.describe(env.action_space)]
-
-
-def _progress_bar(total_episodes: int) -> Any:
-    from stable_baselines3.common.callbacks import tqdm  # SB3's own bar
-
-    return tqdm(total=total_episodes, unit="episode")

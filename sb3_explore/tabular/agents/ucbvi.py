@@ -7,9 +7,9 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_explore.errors import UsageError, check_number, choose
-from sb3_explore.tabular.agent import Episode, TablePlan
-from sb3_explore.tabular.planning import greedy_policy
-from sb3_explore.tabular.tabular_agent import ModelBasedAgent
+from sb3_explore.tabular.agents.plans import Episode, TablePlan
+from sb3_explore.tabular.agents.tabular_agent import ModelBasedAgent
+from sb3_explore.tabular.problems.planning import greedy_policy
 
 # The forms from the proofs keep their constants. Bernstein's scale is measured: see docs/regret.md.
 DEFAULT_SCALES = {"bernstein": 0.05, "hoeffding": 1.0, "l1": 1.0, "bandit": 1.0}

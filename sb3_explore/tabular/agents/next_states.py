@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_explore.errors import UsageError
-from sb3_explore.tabular import checks
-from sb3_explore.tabular.spaces import StateIndex
+from sb3_explore.errors import UsageError, check_size
+from sb3_explore.tabular.agents.spaces import StateIndex
 
 
 class States(NamedTuple):
@@ -24,8 +23,8 @@ class ListedStates:
         self.encode = index
         self.features = features
         self.dimension = features.shape[-1]
-        checks.check_size("horizon × states × actions", horizon, *features.shape[:2])
-        checks.check_size("horizon × states × features", horizon, len(features), self.dimension)
+        check_size("horizon × states × actions", horizon, *features.shape[:2])
+        check_size("horizon × states × features", horizon, len(features), self.dimension)
         self._rewards = None if rewards is None else np.broadcast_to(rewards, (horizon, *features.shape[:2]))
         self._sums = np.zeros((horizon, len(features), self.dimension))
 
@@ -56,7 +55,7 @@ class SeenStates:
         n_actions, self.dimension = shape
         # A row is φ (A·d), the known rewards (A, if any) and the sum (d). Tables double in length as they fill.
         width = n_actions * (self.dimension + has_rewards) + self.dimension
-        checks.check_size("horizon × actions × features", horizon, *shape)
+        check_size("horizon × actions × features", horizon, *shape)
         self._tables = [np.zeros((1, width)) for _ in range(horizon)]
         self._slots: list[dict[bytes, int]] = [{} for _ in range(horizon)]
 

@@ -10,12 +10,13 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_explore.errors import UsageError, check_integer, check_number
-from sb3_explore.tabular import checks
-from sb3_explore.tabular.agent import Episode, EpisodicAgent, Plan, TablePlan
-from sb3_explore.tabular.next_states import ListedStates, SeenStates, States
-from sb3_explore.tabular.planning import best_values, greedy_policy
-from sb3_explore.tabular.spaces import StateIndex, is_finite
+from sb3_explore.errors import UsageError, check_integer, check_number, check_size
+from sb3_explore.tabular.agents.base import EpisodicAgent
+from sb3_explore.tabular.agents.next_states import ListedStates, SeenStates, States
+from sb3_explore.tabular.agents.plans import Episode, Plan, TablePlan
+from sb3_explore.tabular.agents.spaces import StateIndex, is_finite
+from sb3_explore.tabular.problems import checks
+from sb3_explore.tabular.problems.planning import best_values, greedy_policy
 
 # A feature function is called on every state in advance, if there are at most this many or regret needs them all.
 MAX_STATES_TO_LIST = 10_000
@@ -57,7 +58,7 @@ class LinUCBVI(EpisodicAgent):
         self.dimension: int = self._states.dimension
         if dimension not in (None, self.dimension):
             raise UsageError(f"dimension is {dimension}, but there are {self.dimension} features.")
-        checks.check_size("horizon × features × features", self.horizon, self.dimension, self.dimension)
+        check_size("horizon × features × features", self.horizon, self.dimension, self.dimension)
         default_scale = math.sqrt(self.horizon) / (self.dimension * self.horizon)
         self.bonus_scale = check_number("bonus_scale", default_scale if bonus_scale is None else bonus_scale, 0)
         self.regularization = check_number("regularization", regularization, 0, above=True)
@@ -143,7 +144,7 @@ class LinUCBVI(EpisodicAgent):
         index = StateIndex(self.observation_space)
         if not (is_table or self.mdp or index.n_states <= MAX_STATES_TO_LIST):
             return None
-        checks.check_size("horizon × states × actions", self.horizon, index.n_states, self.n_actions)
+        check_size("horizon × states × actions", self.horizon, index.n_states, self.n_actions)
         features, rewards = (
             [given(index.observation(state)) for state in range(index.n_states)] if callable(given) else given
             for given in (self.features, self.rewards)

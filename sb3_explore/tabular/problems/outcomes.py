@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from sb3_explore.errors import UsageError
-from sb3_explore.tabular.checks import as_finite_array, check_totals
-from sb3_explore.tabular.kernels import draw, kernel_from_entries, running_sum
+from sb3_explore.tabular.problems.checks import as_finite_array, check_totals
+from sb3_explore.tabular.problems.kernels import draw, kernel_from_entries, running_sum
 
 OUTCOME = "(probability, next_state, reward, terminated)"
 

@@ -4,7 +4,7 @@ from array import array
 
 import numpy as np
 
-from sb3_explore.tabular.kernels import Kernel, kernel_from_entries
+from sb3_explore.tabular.problems.kernels import Kernel, kernel_from_entries
 
 
 class TransitionCounts:

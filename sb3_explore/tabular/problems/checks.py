@@ -12,7 +12,7 @@ TOLERANCE = 1e-6  # leaves room for float32
 
 
 def check_horizon(horizon: Any) -> int:
-    """Return ``horizon`` if it is a whole number within the limit."""
+    """Return ``horizon`` as an int if it is a whole number within the limit."""
     return check_integer("horizon", horizon, high=MAX_HORIZON)
 
 

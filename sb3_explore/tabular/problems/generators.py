@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from sb3_explore.errors import check_integer, check_number
-from sb3_explore.tabular.checks import check_horizon, check_size
-from sb3_explore.tabular.linear_mdp import LinearMDP
-from sb3_explore.tabular.mdp import FiniteMDP
+from sb3_explore.errors import check_bool, check_integer, check_number, check_size
+from sb3_explore.tabular.problems.checks import check_horizon
+from sb3_explore.tabular.problems.linear_mdp import LinearMDP
+from sb3_explore.tabular.problems.mdp import FiniteMDP
 
 
 def random_mdp(
@@ -21,8 +21,9 @@ def random_mdp(
 
     :param concentration: Dirichlet's parameter; a small one puts each row's mass on a few next states
     """
-    steps = () if stationary else (check_horizon(horizon),)
-    shape = (*steps, check_integer("n_states", n_states), check_integer("n_actions", n_actions))
+    steps = () if check_bool("stationary", stationary) else (check_horizon(horizon),)
+    n_states = check_integer("n_states", n_states)
+    shape = (*steps, n_states, check_integer("n_actions", n_actions))
     check_size("transitions", *shape, n_states)
     rng = _generator(seed)
     transitions = _dirichlet(rng, concentration, (*shape, n_states))
@@ -30,11 +31,12 @@ def random_mdp(
 
 
 def combination_lock(horizon: int, n_actions: int = 2, *, decoy: float = 0.1, seed: int | None = None) -> FiniteMDP:
-    """A chain of H states that pays 1 for H right actions in a row.
+    """A chain of H states that gives 1 for H right actions in a row.
 
-    A wrong action pays ``decoy`` and terminates, so a learner that is content with its first reward never opens it.
+    A wrong action gives ``decoy`` and terminates, so a learner that is content with its first reward never opens it.
     """
-    check_size("horizon × states × actions", check_horizon(horizon), horizon, check_integer("n_actions", n_actions, 2))
+    horizon, n_actions = check_horizon(horizon), check_integer("n_actions", n_actions, 2)
+    check_size("horizon × states × actions", horizon, horizon, n_actions)
     decoy = check_number("decoy", decoy, 0, 1)
     outcomes = []
     for state, right in enumerate(_generator(seed).integers(n_actions, size=horizon)):
@@ -57,9 +59,10 @@ def random_linear_mdp(
 
     The factors' rewards are drawn first, so one seed gives the same rewards at every S.
     """
-    steps = () if stationary else (check_horizon(horizon),)
-    shape = (check_integer("n_states", n_states), check_integer("n_actions", n_actions))
-    check_size("features", *shape, check_integer("dimension", dimension))
+    steps = () if check_bool("stationary", stationary) else (check_horizon(horizon),)
+    n_states, dimension = check_integer("n_states", n_states), check_integer("dimension", dimension)
+    shape = (n_states, check_integer("n_actions", n_actions))
+    check_size("features", *shape, dimension)
     check_size("measures", *steps, n_states, dimension)
     rng = _generator(seed)
     reward_weights = rng.random((*steps, dimension))
@@ -73,11 +76,12 @@ def linear_lock(
 ) -> LinearMDP:
     """A combination lock with d = 3, whatever S is. Half the states are alive and half are dead.
 
-    Each live state has its own right action, which leads to a random live state and pays 1 on the last step. A wrong
-    action pays ``decoy`` and leads to the dead states, which pay nothing and have no way back.
+    Each live state has its own right action, which leads to a random live state and gives 1 on the last step. A wrong
+    action gives ``decoy`` and leads to the dead states, which give no reward and have no way back.
     """
-    shape = (check_integer("n_states", n_states, 2), check_integer("n_actions", n_actions, 2))
-    check_size("horizon × states × actions", check_horizon(horizon), *shape)
+    n_states, n_actions = check_integer("n_states", n_states, 2), check_integer("n_actions", n_actions, 2)
+    horizon = check_horizon(horizon)
+    check_size("horizon × states × actions", horizon, n_states, n_actions)
     right, wrong, dead = range(3)
     alive = np.arange(n_states) < n_states // 2
     is_right = np.arange(n_actions) == _generator(seed).integers(n_actions, size=(n_states, 1))

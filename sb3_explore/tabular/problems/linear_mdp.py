@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_explore.errors import UsageError
-from sb3_explore.tabular import checks
-from sb3_explore.tabular.kernels import Kernel, LowRankKernel
-from sb3_explore.tabular.mdp import FiniteMDP
+from sb3_explore.errors import UsageError, check_size
+from sb3_explore.tabular.problems import checks
+from sb3_explore.tabular.problems.kernels import Kernel, LowRankKernel
+from sb3_explore.tabular.problems.mdp import FiniteMDP
 
 
 class LinearMDP(FiniteMDP):
@@ -36,7 +36,7 @@ class LinearMDP(FiniteMDP):
         if self.features.ndim != 3:
             raise UsageError(f"features must have shape [S, A, d], not {self.features.shape}.")
         n_states, n_actions, dimension = self.features.shape
-        checks.check_size("horizon × states × actions", horizon, n_states, n_actions)
+        check_size("horizon × states × actions", horizon, n_states, n_actions)
         self.measures = checks.as_finite_array("measures", measures)
         checks.check_shape("measures", self.measures, "S, d", (n_states, dimension), horizon)
         self.reward_weights = checks.as_finite_array("reward_weights", reward_weights)

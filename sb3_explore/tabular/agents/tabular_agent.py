@@ -6,13 +6,13 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_explore.errors import UsageError
-from sb3_explore.tabular.agent import Episode, EpisodicAgent, as_env
-from sb3_explore.tabular.checks import check_size
-from sb3_explore.tabular.counts import EmpiricalModel
-from sb3_explore.tabular.kernels import Kernel
-from sb3_explore.tabular.planning import backward_induction
-from sb3_explore.tabular.spaces import StateIndex, is_finite
+from sb3_explore.errors import UsageError, check_bool, check_size
+from sb3_explore.tabular.agents.base import EpisodicAgent, as_env
+from sb3_explore.tabular.agents.counts import EmpiricalModel
+from sb3_explore.tabular.agents.plans import Episode
+from sb3_explore.tabular.agents.spaces import StateIndex, is_finite
+from sb3_explore.tabular.problems.kernels import Kernel
+from sb3_explore.tabular.problems.planning import backward_induction
 
 
 class TabularAgent(EpisodicAgent):
@@ -52,9 +52,9 @@ class ModelBasedAgent(TabularAgent):
     ) -> None:
         super().__init__(env, horizon, **kwargs)
         self.rewards = self._known_rewards(rewards, self.n_states)
-        if per_step not in (None, True, False):
-            raise UsageError(f"per_step must be True or False, not {per_step!r}.")
-        self.per_step = bool(self.mdp and not self.mdp.stationary) if per_step is None else bool(per_step)
+        if per_step is None:
+            per_step = self.mdp is not None and not self.mdp.stationary
+        self.per_step = check_bool("per_step", per_step)
         self.counts = EmpiricalModel(self.n_states, self.n_actions, self.horizon if self.per_step else 1)
 
     def _mean_rewards(self) -> np.ndarray:

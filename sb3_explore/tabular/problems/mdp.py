@@ -3,18 +3,18 @@
 import copy
 from collections.abc import Mapping
 from functools import cached_property
-from numbers import Integral
+from numbers import Real
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_explore.errors import UsageError, check_integer
-from sb3_explore.tabular import checks, wrapped
-from sb3_explore.tabular.kernels import Kernel, draw, kernel_from_array, running_sum
-from sb3_explore.tabular.outcomes import Outcomes
-from sb3_explore.tabular.planning import backward_induction
+from sb3_explore.errors import UsageError, check_integer, check_size
+from sb3_explore.tabular.problems import checks, wrapped
+from sb3_explore.tabular.problems.kernels import Kernel, draw, kernel_from_array, running_sum
+from sb3_explore.tabular.problems.outcomes import Outcomes
+from sb3_explore.tabular.problems.planning import backward_induction
 
 
 class Solution(NamedTuple):
@@ -67,7 +67,7 @@ class FiniteMDP:
     ) -> None:
         self.horizon = horizon
         self.n_states, self.n_actions = rewards.shape[-2:]
-        checks.check_size("horizon × states × actions", horizon, self.n_states, self.n_actions)
+        check_size("horizon × states × actions", horizon, self.n_states, self.n_actions)
         self.rewards = rewards
         self.initial = _initial_distribution(initial, self.n_states)
         self.stationary = len(kernels) == 1 and rewards.ndim == 2
@@ -75,15 +75,17 @@ class FiniteMDP:
         self._step_rewards = np.broadcast_to(rewards, (horizon, self.n_states, self.n_actions))
         self._outcomes = outcomes
 
-        paid = rewards if outcomes is None else outcomes.rewards
+        step_rewards = rewards if outcomes is None else outcomes.rewards
         if reward_range is None:
-            reward_range = _default_range(paid, terminates=outcomes is not None and bool(outcomes.terminated.any()))
+            reward_range = _default_range(
+                step_rewards, terminates=outcomes is not None and bool(outcomes.terminated.any())
+            )
         self.reward_range = checks.check_reward_range(reward_range)
-        checks.check_rewards(paid, self.reward_range)
+        checks.check_rewards(step_rewards, self.reward_range)
 
     @staticmethod
     def from_outcomes(outcomes: Any, horizon: int, initial: ArrayLike = 0) -> "FiniteMDP":
-        """Build a sparse MDP, whose episodes may terminate. After that, each step pays 0.
+        """Build a sparse MDP, whose episodes may terminate. After that, each step gives 0.
 
         :param outcomes: ``outcomes[state][action]`` lists (probability, next_state, reward, terminated)
         """
@@ -92,7 +94,7 @@ class FiniteMDP:
             n_states, n_actions = len(outcomes), max(len(outcomes[state]) for state in range(len(outcomes)))
         except (LookupError, TypeError, ValueError) as error:
             raise UsageError("outcomes must be indexed by state and then by action, both from 0.") from error
-        checks.check_size("horizon × states × actions", horizon, n_states, n_actions)
+        check_size("horizon × states × actions", horizon, n_states, n_actions)
         table = Outcomes(outcomes, n_states, n_actions)
         mdp = FiniteMDP.__new__(FiniteMDP)
         mdp._assemble(
@@ -117,7 +119,8 @@ class FiniteMDP:
 
     def with_horizon(self, horizon: int) -> "FiniteMDP":
         """Return the same MDP with another horizon. One that depends on the step can only be shortened."""
-        if checks.check_horizon(horizon) == self.horizon:
+        horizon = checks.check_horizon(horizon)
+        if horizon == self.horizon:
             return self
         if horizon > self.horizon and not self.stationary:
             raise UsageError(f"horizon is {horizon}, but this MDP defines only {self.horizon} steps.")
@@ -136,7 +139,7 @@ class FiniteMDP:
         """
         kernels = self._kernels[:1] if self._kernels[0] is self._kernels[-1] else self._kernels
         shape = (self.n_states, self.n_actions, self.n_states)
-        checks.check_size("transitions", len(kernels), *shape, limit=checks.MAX_TRANSITIONS)
+        check_size("transitions", len(kernels), *shape, limit=checks.MAX_TRANSITIONS)
         rows = np.array([kernel.row(row)[:-1] for kernel in kernels for row in range(shape[0] * shape[1])])
         return rows.reshape(shape if len(kernels) == 1 else (-1, *shape))
 
@@ -279,7 +282,7 @@ def default_horizon(env: gym.Env) -> int:
 
 
 def _initial_distribution(initial: Any, n_states: int) -> np.ndarray:
-    if isinstance(initial, Integral):
+    if isinstance(initial, Real):
         initial = np.arange(n_states) == check_integer("The initial state", initial, 0, n_states - 1)
     distribution = checks.as_finite_array("initial", initial)
     if distribution.shape != (n_states,):
@@ -288,8 +291,8 @@ def _initial_distribution(initial: Any, n_states: int) -> np.ndarray:
     return checks.as_finite_array("initial", distribution / distribution.sum())
 
 
-def _default_range(paid: np.ndarray, terminates: bool) -> tuple[float, float]:
-    low, high = float(paid.min()), float(paid.max())
+def _default_range(step_rewards: np.ndarray, terminates: bool) -> tuple[float, float]:
+    low, high = float(step_rewards.min()), float(step_rewards.max())
     if low >= -checks.TOLERANCE and high <= 1 + checks.TOLERANCE:
         return 0.0, 1.0
     return (min(low, 0.0), max(high, 0.0)) if terminates or low == high else (low, high)
