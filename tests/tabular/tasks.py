@@ -3,12 +3,30 @@
 import gymnasium as gym
 import numpy as np
 
+from sb3_explore.tabular import FiniteMDP
+
 RIVER = "sb3_explore/RiverSwim-v0"
 
 
 def toy_text(name, **kwargs):
     """Make a toy-text task in whichever version this Gymnasium has."""
     return gym.make(max(env_id for env_id in gym.registry if env_id.startswith(f"{name}-v")), **kwargs)
+
+
+def one_hot(mdp):
+    """Return a feature for each pair (s, a)."""
+    return np.eye(mdp.n_states * mdp.n_actions).reshape(mdp.n_states, mdp.n_actions, -1)
+
+
+def coin(chance, to=0, ends=True):
+    """Return the outcomes of an action that gives a reward of 1 with this chance, and otherwise 0."""
+    return [(chance, to, 1, ends), (1 - chance, to, 0, ends)]
+
+
+def fork(worse, better, horizon):
+    """Two actions reach the one rewarding state with these chances. Every reward is deterministic."""
+    transitions = [[[0, worse, 1 - worse], [0, better, 1 - better]], [[0, 1, 0]] * 2, [[0, 0, 1]] * 2]
+    return FiniteMDP(transitions, [[0, 0], [1, 1], [0, 0]], horizon)
 
 
 class Opaque(gym.Env):
@@ -32,7 +50,7 @@ class Opaque(gym.Env):
 
 
 class Signpost(gym.Env):
-    """A continuous linear MDP. The observation is x in [0, 1]; action 1 pays x and action 0 pays 1 − x."""
+    """A continuous linear MDP. The observation is x in [0, 1]; action 1 gives x and action 0 gives 1 − x."""
 
     observation_space = gym.spaces.Box(0, 1, (1,))
     action_space = gym.spaces.Discrete(2)

@@ -4,6 +4,7 @@ import csv
 import json
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -16,8 +17,20 @@ from stable_baselines3.common.logger import configure
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_explore.errors import UsageError
-from sb3_explore.tabular import UCBVI, EpsilonGreedy, FiniteMDP, LinUCBVI, PolicyUCB, PosteriorSampling, random_mdp
-from tests.tabular.tasks import RIVER, Signpost
+from sb3_explore.tabular import (
+    UCBVI,
+    EpsilonGreedy,
+    FiniteMDP,
+    LinUCBVI,
+    PolicyUCB,
+    PosteriorSampling,
+    combination_lock,
+    linear_lock,
+    problems,
+    random_linear_mdp,
+    random_mdp,
+)
+from tests.tabular.tasks import RIVER, Signpost, one_hot
 
 SAVED = Path(__file__).parent / "saved"
 SMALL = random_mdp(2, 2, 3, seed=0)
@@ -29,12 +42,14 @@ SIGNPOST = {"features": Signpost.features, "rewards": Signpost.rewards}
     ("agent_class", "make_env", "settings", "functions"),
     [
         (UCBVI, LAKE, {"bonus_scale": 0.3}, {}),
+        (UCBVI, LAKE, {}, {}),
         (UCBVI, SMALL.make_env, {"per_step": True, "rewards": SMALL.rewards}, {}),
         (EpsilonGreedy, LAKE, {"epsilon": 0.5}, {}),
         (PosteriorSampling, LAKE, {"prior_count": 0.001}, {}),
         (PolicyUCB, SMALL.make_env, {}, {}),
         (LinUCBVI, LAKE, {"features": np.eye(16).reshape(4, 4, 16), "reward_range": (-1, 1)}, {}),
         (LinUCBVI, Signpost, {"horizon": 3}, SIGNPOST),
+        (LinUCBVI, Signpost, {"horizon": 3, "per_step": False}, {"features": Signpost.features}),
     ],
 )
 def test_stopping_to_predict_save_and_load_changes_nothing(agent_class, make_env, settings, functions, tmp_path):
@@ -98,6 +113,63 @@ def test_a_continuous_agent_saved_in_format_1_plans_as_it_did():
     assert agent.q_values([0.2]).tolist() == pytest.approx(OLD_PLANS["lin-ucbvi-continuous-v1"]["q_values"])
 
 
+def test_an_agent_saved_in_format_1_can_take_up_the_adaptive_bonus():
+    linear = LinUCBVI.load(SAVED / "lin-ucbvi-v1", RIVER, bonus_scale=None, regularization=None, seed=0).learn(400)
+    assert linear.regret[-50:].mean() < 0.2 * linear.mdp.optimal_value
+
+    # These rewards are 0 or 1, so the squares that the migration assumes are the true ones.
+    saved = UCBVI.load(SAVED / "ucbvi-noisy-v1", bonus_scale=None)
+    assert saved.bonus_scale is None
+    np.testing.assert_array_equal(saved.counts.reward_square_sums, saved.counts.reward_sums)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("track_regret", lambda text: UCBVI(RIVER, track_regret=text)),
+        ("per_step", lambda text: EpsilonGreedy(RIVER, per_step=text)),
+        ("per_step", lambda text: LinUCBVI(RIVER, np.ones((6, 2, 1)), per_step=text)),
+        ("verbose", lambda text: UCBVI(RIVER, verbose=text)),
+        ("progress_bar", lambda text: UCBVI(RIVER).learn(1, progress_bar=text)),
+        ("deterministic", lambda text: UCBVI(RIVER).predict(0, deterministic=text)),
+        ("stationary", lambda text: random_mdp(2, 2, 2, stationary=text)),
+        ("stationary", lambda text: random_linear_mdp(2, 2, 2, 2, stationary=text)),
+    ],
+)
+def test_text_is_refused_for_a_boolean(name, call):
+    with pytest.raises(UsageError, match=f"{name} must be"):
+        call("no")
+
+
+@pytest.mark.parametrize(
+    ("generator", "sizes"),
+    [(random_mdp, (4, 2, 3)), (combination_lock, (4, 2)), (random_linear_mdp, (4, 2, 2, 3)), (linear_lock, (4, 2, 3))],
+)
+def test_a_whole_float_serves_as_a_count(generator, sizes):
+    def regret(number):
+        mdp = generator(*map(number, sizes), seed=number(1)).with_horizon(number(2))
+        agent = LinUCBVI(mdp.make_env(), one_hot(mdp), number(2), dimension=number(8), seed=number(1))
+        agent.learn(number(10), log_interval=number(5)).q_values(0, number(1))
+        assert FiniteMDP(SMALL.transitions, SMALL.rewards, number(2), number(1)).initial.tolist() == [0, 1]
+        return agent.regret.tolist()
+
+    assert regret(float) == regret(int)
+
+
+def test_logging_survives_a_clock_that_stands_still(tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", lambda: 1.0)
+    agent = UCBVI(RIVER, seed=0)
+    agent.set_logger(configure(str(tmp_path), ["csv"]))
+    agent.learn(2, log_interval=1).logger.close()
+    assert len((tmp_path / "progress.csv").read_text().splitlines()) == 3
+
+
+def test_problems_never_import_agents():
+    sources = list(Path(problems.__file__).parent.glob("*.py"))
+    assert len(sources) > 1
+    assert not [source.name for source in sources if "tabular.agents" in source.read_text("utf-8")]
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     agent = UCBVI(RIVER, seed=0).learn(3)
     agent.save(tmp_path / "agent")
@@ -117,12 +189,12 @@ def test_load_names_what_is_wrong(tmp_path):
     saved = SAVED / "ucbvi-v1.zip"
     (tmp_path / "cut.zip").write_bytes(saved.read_bytes()[:200])
     np.savez(tmp_path / "pickled.npz", header=np.array([{"format_version": 1}], dtype=object))
-    np.savez(tmp_path / "future.npz", header=json.dumps({"format_version": 2}))
+    np.savez(tmp_path / "future.npz", header=json.dumps({"format_version": 3}))
     LinUCBVI(Signpost(), horizon=3, **SIGNPOST).save(tmp_path / "linear")
     for load, message in [
         (lambda: UCBVI.load(tmp_path / "cut.zip"), "damaged"),
         (lambda: UCBVI.load(tmp_path / "pickled.npz"), "allow_pickle"),
-        (lambda: UCBVI.load(tmp_path / "future.npz"), "format version 2"),
+        (lambda: UCBVI.load(tmp_path / "future.npz"), "format version 3. Upgrade"),
         (lambda: EpsilonGreedy.load(saved), "holds a UCBVI"),
         (lambda: UCBVI.load(saved, "FrozenLake-v1"), r"saved for the spaces Discrete\(6\)"),
         (lambda: UCBVI.load(saved, horizon=5), "cannot change"),
@@ -146,7 +218,7 @@ def test_evaluate_policy_carries_the_step_index():
 
 
 class Copying(gym.Env):
-    """Shows a random observation, and pays for action 5 or 6 as its last component is even or odd."""
+    """Shows a random observation, and rewards action 5 or 6 as its last component is even or odd."""
 
     action_space = gym.spaces.Discrete(2, start=5)
 

@@ -10,7 +10,7 @@ def two_states(horizon):
     return FiniteMDP(np.full((2, 2, 2), 0.5), [[0, 1], [0, 1]], horizon, [0.5, 0.5])
 
 
-def test_epsilon_greedy_pays_for_its_random_actions_and_predicts_without_them():
+def test_epsilon_greedy_has_regret_for_its_random_actions_and_predicts_without_them():
     mdp = two_states(5)
     agent = EpsilonGreedy(mdp.make_env(), epsilon=0.4, rewards=mdp.rewards, seed=0).learn(1000)
     assert agent.regret.mean() == pytest.approx(5 * 0.4 / 2, abs=0.08)
@@ -34,7 +34,7 @@ def test_posterior_sampling_draws_transitions_from_their_dirichlet_posterior():
     mdp = FiniteMDP(np.full((2, 2, 2), 0.5), [[0, 0], [1, 1]], 2)
     agent = PosteriorSampling(mdp.make_env(), rewards=mdp.rewards)
     agent.counts.add(0, 0, 1, 0.0, 1, times=3)
-    # The chance of reaching the paying state is Beta(4, 1) against Beta(1, 1), which it beats with probability 4/5.
+    # The chance of reaching the rewarding state is Beta(4, 1) against Beta(1, 1), which it beats with probability 4/5.
     assert how_often_action_1_is_drawn(agent) == pytest.approx(0.8, abs=0.03)
 
 

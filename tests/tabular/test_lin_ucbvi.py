@@ -4,7 +4,8 @@ import pytest
 
 from sb3_explore.errors import UsageError
 from sb3_explore.tabular import FiniteMDP, LinUCBVI, linear_lock, random_linear_mdp, random_mdp
-from tests.tabular.tasks import RIVER, Opaque, Signpost
+from sb3_explore.tabular.agents.plans import Episode
+from tests.tabular.tasks import RIVER, Opaque, Signpost, one_hot
 
 
 @pytest.mark.parametrize("known", [False, True])
@@ -28,6 +29,46 @@ def test_one_hot_features_match_their_closed_form(known, regularization):
     assert values.max() < 4, "clipping hides the bonus"
     np.testing.assert_allclose(agent.optimistic_values, values)
     np.testing.assert_allclose(agent.q_values(1), q_values[1])
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_the_defaults_swim_upstream(hidden):
+    mdp = FiniteMDP.from_env(gym.make(RIVER))
+    env = Opaque(mdp.make_env()) if hidden else mdp.make_env()
+    agent = LinUCBVI(env, one_hot(mdp), 20, seed=200).learn(400)
+    assert agent.per_step == hidden
+    assert mdp.regret(agent.policy) < 0.2 * mdp.optimal_value
+
+
+@pytest.mark.parametrize(
+    ("n_states", "horizon", "mix", "regularization"),
+    [(4, 10, 1e-3 * np.eye(8), None), (6, 20, np.tri(12, 15), None), (8, 40, np.eye(16), None), (6, 20, np.eye(12), 1)],
+    ids=["tiny features", "collinear features", "long horizon", "strong ridge"],
+)
+def test_other_rivers_and_features_are_learned_too(n_states, horizon, mix, regularization):
+    env = gym.make(RIVER, n_states=n_states, max_episode_steps=horizon)
+    features = one_hot(FiniteMDP.from_env(env)) @ mix
+    agent = LinUCBVI(env, features, regularization=regularization, seed=200).learn(300)
+    assert agent.regret[-100:].mean() < 0.1 * agent.mdp.optimal_value
+
+
+def test_steps_are_pooled_only_for_a_model_known_to_allow_it():
+    lock, mdp = linear_lock(4, 2, 3, seed=0), random_linear_mdp(4, 2, 3, 3, seed=0)
+    assert LinUCBVI(lock.make_env(), lock.features).per_step
+    assert not LinUCBVI(mdp.make_env(), mdp.features).per_step
+
+
+def test_pooling_gives_the_same_q_whether_states_are_listed_or_met():
+    mdp = random_linear_mdp(3, 2, 2, 3, concentration=5, seed=0)
+    unlisted = Opaque(mdp.make_env())
+    unlisted.observation_space = gym.spaces.Discrete(10**9)
+    settings = {"rewards": mdp.rewards.__getitem__, "regularization": 0.01, "per_step": False, "dimension": 2}
+    listed, met = (LinUCBVI(env, mdp.features.__getitem__, 3, **settings) for env in (mdp.make_env(), unlisted))
+    for agent in (listed, met):
+        for states in [[0, 1, 2, 0], [2, 2, 1, 1]] * 20:
+            agent._update(Episode([agent._encode(state) for state in states], [0, 1, 0], [0.0] * 3))
+    assert listed.q_values(1).max() < 3, "clipping hides the regression"
+    np.testing.assert_allclose(met.q_values(1), listed.q_values(1))
 
 
 def test_continuous_states_match_least_squares_on_the_raw_samples():
@@ -79,7 +120,7 @@ def test_values_are_clipped_to_the_horizon():
     assert (agent.optimistic_values[:-1] == 20).all()
 
 
-def test_steps_after_termination_pay_zero():
+def test_steps_after_termination_give_zero():
     mdp = FiniteMDP.from_outcomes([[[(1, 0, -1, False)], [(1, 0, -2, True)]]], 4)
     agent = LinUCBVI(mdp.make_env(), [np.eye(2)], bonus_scale=0.05, regularization=1e-3, seed=0).learn(300)
     assert agent.q_values(0)[1] == pytest.approx(-2, abs=0.1)

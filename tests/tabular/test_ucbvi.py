@@ -134,20 +134,12 @@ def test_other_reward_ranges_are_mapped():
 
 @pytest.mark.parametrize(("stay", "leave", "best"), [(-1, -2, -2), (1, 2, 5)])
 @pytest.mark.parametrize("state_the_range", [False, True])
-def test_steps_after_termination_pay_zero_whatever_the_range(stay, leave, best, state_the_range):
+def test_steps_after_termination_give_zero_whatever_the_range(stay, leave, best, state_the_range):
     mdp = FiniteMDP.from_outcomes([[[(1, 0, stay, False)], [(1, 0, leave, True)]]], 4)
     reward_range = sorted([stay, leave]) if state_the_range else None
     agent = UCBVI(mdp.make_env(), reward_range=reward_range, seed=0).learn(100)
     assert agent.episode_returns[-1] == best
     assert best <= agent.optimistic_values[0, 0] < best + 0.1
-
-
-@pytest.mark.filterwarnings("error")
-def test_noisy_rewards_raise_the_default_scale_and_no_other():
-    coin = FiniteMDP.from_outcomes([[[(0.5, 0, 0, False), (0.5, 0, 1, False)]]], 3)
-    assert UCBVI(coin.make_env(), seed=0).learn(20).bonus_scale == 1
-    assert UCBVI(coin.make_env(), bonus_scale=0.05, seed=0).learn(20).bonus_scale == 0.05
-    assert UCBVI(gym.make("FrozenLake-v1", desc=["SG", "HF"]), seed=0).learn(20).bonus_scale == 0.05
 
 
 def test_a_time_limit_is_not_termination():

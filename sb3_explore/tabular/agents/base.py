@@ -177,7 +177,7 @@ class EpisodicAgent(ABC):
 
         :param state: holds the step index h; None is step 0. Past the horizon, the plan starts over.
         :param episode_start: where this is true, the step index returns to 0
-        :param deterministic: leave out random exploration. An optimistic agent has none.
+        :param deterministic: leave out a baseline's exploration, and the adaptive bonus's retries of neglected actions
         """
         batch = spaces.unbatch(observation, self.observation_space)
         observations = [observation] if batch is None else batch
@@ -291,6 +291,11 @@ class EpisodicAgent(ABC):
         """Map rewards to [0, 1], where the formulas are written."""
         low, width = self._unit_range()
         return (rewards - low) / width
+
+    def _unit_square_sums(self, weights: np.ndarray, sums: np.ndarray, square_sums: np.ndarray) -> np.ndarray:
+        """Return Σw·u² for the rewards u that are mapped to [0, 1], given Σw, Σw·r and Σw·r²."""
+        low, width = self._unit_range()
+        return (square_sums - 2 * low * sums + low**2 * weights) / width**2
 
     def _from_unit(self, values: Any, steps_left: Any) -> Any:
         """Map values over this many steps back to the environment's units."""

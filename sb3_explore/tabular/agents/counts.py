@@ -35,12 +35,14 @@ class EmpiricalModel:
 
     :ivar visits: n as [T, S, A]
     :ivar reward_sums: as [T, S, A], in the environment's units
+    :ivar reward_square_sums: Σr², likewise
     """
 
     def __init__(self, n_states: int, n_actions: int, n_tables: int) -> None:
         self.n_states, self.n_actions, self.n_tables = n_states, n_actions, n_tables
         self.visits = np.zeros((n_tables, n_states, n_actions))
         self.reward_sums = np.zeros_like(self.visits)
+        self.reward_square_sums = np.zeros_like(self.visits)
         self.transitions = [TransitionCounts(n_states + 1) for _ in range(n_tables)]
 
     def add(self, step: int, state: int, action: int, reward: float, next_state: int | None, times: int = 1) -> None:
@@ -49,6 +51,7 @@ class EmpiricalModel:
         pair = table, state, action
         self.visits[pair] += times
         self.reward_sums[pair] += times * reward
+        self.reward_square_sums[pair] += times * reward * reward
         column = self.n_states if next_state is None else next_state
         self.transitions[table].add(state * self.n_actions + action, column, times)
 
@@ -70,11 +73,13 @@ class EmpiricalModel:
         return {
             "visits": self.visits,
             "reward_sums": self.reward_sums,
+            "reward_square_sums": self.reward_square_sums,
             "transitions": np.vstack(tables).astype(np.int64),
         }
 
     def load_state_dict(self, arrays: dict[str, np.ndarray]) -> None:
         """Fill an empty model from ``state_dict()``."""
         self.visits[:], self.reward_sums[:] = arrays["visits"], arrays["reward_sums"]
+        self.reward_square_sums[:] = arrays["reward_square_sums"]
         for table, row, column, count in arrays["transitions"].tolist():
             self.transitions[table].add(row, column, count)

@@ -1,16 +1,16 @@
 """Linear UCBVI: ridge regression in place of counts, and an elliptical bonus."""
 
 import copy
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_explore.errors import UsageError, check_integer, check_number, check_size
+from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, check_size
+from sb3_explore.tabular.agents.adaptive_bonus import AdaptiveBonus
 from sb3_explore.tabular.agents.base import EpisodicAgent
 from sb3_explore.tabular.agents.next_states import ListedStates, SeenStates, States
 from sb3_explore.tabular.agents.plans import Episode, Plan, TablePlan
@@ -20,19 +20,34 @@ from sb3_explore.tabular.problems.planning import best_values, greedy_policy
 
 # A feature function is called on every state in advance, if there are at most this many or regret needs them all.
 MAX_STATES_TO_LIST = 10_000
+# Ridge regression pulls a rarely seen direction's value toward 0, which works against optimism. This λ barely does.
+ADAPTIVE_REGULARIZATION = 1e-4
 
 PerObservation = ArrayLike | Callable[[Any], ArrayLike]
+QFunction = Callable[[int, States], np.ndarray]
+
+
+class _Fit(NamedTuple):
+    """The regressions of one step."""
+
+    inverse: np.ndarray  # Λ_h⁻¹
+    q_weights: np.ndarray  # w_h, [d]
+    moment_weights: np.ndarray  # the weights of r, r² and V_(h+1)², [3, d]
+    next_values: np.ndarray  # V_(h+1) of every state that could come next
 
 
 class LinUCBVI(EpisodicAgent):
-    """Before each episode, solve Q_h = φ·w_h + β·√(φᵀΛ_h⁻¹φ), clipped to [0, H]; then act greedily.
+    """Before each episode, solve Q_h = φ·w_h + b; then act greedily.
 
-    Here Λ_h = λI + Σφφᵀ over the step's past samples, and w_h = θ̂_h + μ̂_hᵀ·V_(h+1) by ridge regression.
+    Here Λ_h = λI + Σφφᵀ over the past samples, and w_h = θ̂_h + μ̂_hᵀ·V_(h+1) by ridge regression.
 
-    :param features: φ as [S, A, d], or a function from an observation to [A, d]. Keep their norms near 1 or below.
-    :param bonus_scale: c in β = c·d·H. The default makes β = √H.
+    :param features: φ as [S, A, d], or a function from an observation to [A, d]. Keep their norms near 1.
+    :param bonus_scale: c in the fixed bonus β·√(φᵀΛ_h⁻¹φ), where β = c·d·H. By default b is :class:`AdaptiveBonus`,
+        with φᵀΛ_h⁻¹φ in place of 1/n.
     :param rewards: known mean rewards: [S, A], [H, S, A] or a function from an observation to [A]
-    :param regularization: λ
+    :param regularization: λ. By default 0.0001 times the largest ‖φ‖², or 1 with the fixed bonus.
+    :param per_step: fit each step to its own samples. By default they are pooled only if the exposed model is the same
+        at every step.
     :param dimension: d. By default a feature function is asked, with a sample of the observation space.
     :param kwargs: those of :class:`EpisodicAgent`
     """
@@ -45,7 +60,8 @@ class LinUCBVI(EpisodicAgent):
         *,
         bonus_scale: float | None = None,
         rewards: PerObservation | None = None,
-        regularization: float = 1.0,
+        regularization: float | None = None,
+        per_step: bool | None = None,
         dimension: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -54,24 +70,34 @@ class LinUCBVI(EpisodicAgent):
         self.rewards: Any = (
             rewards if rewards is None or callable(rewards) else checks.as_finite_array("rewards", rewards)
         )
+        if per_step is None:
+            per_step = self.mdp is None or not self.mdp.stationary
+        self.per_step = check_bool("per_step", per_step)
+        self._n_tables = self.horizon if self.per_step else 1
+        dimension = None if dimension is None else check_integer("dimension", dimension)
         self._states: Any = self._list_states() or self._seen_states(dimension)
         self.dimension: int = self._states.dimension
         if dimension not in (None, self.dimension):
             raise UsageError(f"dimension is {dimension}, but there are {self.dimension} features.")
         check_size("horizon × features × features", self.horizon, self.dimension, self.dimension)
-        default_scale = math.sqrt(self.horizon) / (self.dimension * self.horizon)
-        self.bonus_scale = check_number("bonus_scale", default_scale if bonus_scale is None else bonus_scale, 0)
+        self.bonus_scale = None if bonus_scale is None else check_number("bonus_scale", bonus_scale, 0)
+        # λ only has meaning beside ‖φ‖². A function's norms are not known in advance, and are taken to be near 1.
+        is_listed = isinstance(self._states, ListedStates)
+        self._square_norm = float(np.square(self._states.features).sum(axis=-1).max() or 1) if is_listed else 1.0
+        if regularization is None:
+            regularization = ADAPTIVE_REGULARIZATION * self._square_norm if bonus_scale is None else 1.0
         self.regularization = check_number("regularization", regularization, 0, above=True)
 
-        self._outer_sums = np.zeros((self.horizon, self.dimension, self.dimension))  # Σφφᵀ
-        self._feature_sums = np.zeros((self.horizon, self.dimension))  # Σφ
+        self._outer_sums = np.zeros((self._n_tables, self.dimension, self.dimension))  # Σφφᵀ
+        self._feature_sums = np.zeros((self._n_tables, self.dimension))  # Σφ
         self._reward_sums = np.zeros_like(self._feature_sums)  # Σφ·r
+        self._reward_square_sums = np.zeros_like(self._feature_sums)  # Σφ·r²
         self._ending_sums = np.zeros_like(self._feature_sums)  # Σφ over the samples that terminated
 
     @property
-    def beta(self) -> float:
-        """β, the weight of the bonus."""
-        return self.bonus_scale * self.dimension * self.horizon
+    def beta(self) -> float | None:
+        """β, the weight of the fixed bonus. None with the adaptive bonus."""
+        return None if self.bonus_scale is None else self.bonus_scale * self.dimension * self.horizon
 
     @property
     def optimistic_values(self) -> np.ndarray:
@@ -81,38 +107,72 @@ class LinUCBVI(EpisodicAgent):
     def q_values(self, observation: Any, step: int = 0) -> np.ndarray:
         """Return the latest plan's optimistic Q_h(s, ·) as [A], in the environment's units."""
         step = check_integer("step", step, 0, self.horizon - 1)
-        q_values = self._regress()[0](step, self._states.describe(step, self._encode(observation)))
+        q_values = self._regress(self.num_episodes)[0](step, self._states.describe(step, self._encode(observation)))
         return self._from_unit(q_values, self.horizon - step)
 
-    def _regress(self) -> tuple[Callable[[int, States], np.ndarray], list[np.ndarray]]:
+    def _regress(self, episodes: int) -> tuple[QFunction, list[np.ndarray]]:
         """Return Q as a function of the step and some states, and its values on each step's arrivals."""
         inverses = np.linalg.inv(self.regularization * np.eye(self.dimension) + self._outer_sums)
-        weights = np.zeros((self.horizon, self.dimension))
+        # The effective dimension tr(Λ⁻¹·Σφφᵀ) is the number of pairs tried, if the features are one-hot.
+        episodes_per_pair = episodes / max(float(np.vdot(inverses, self._outer_sums)), 1.0)
+        fits: dict[int, _Fit] = {}
 
         def q_function(step: int, states: States) -> np.ndarray:
-            features = states.features.reshape(-1, self.dimension)
-            widths = np.sqrt(np.abs(np.einsum("nd,nd->n", features @ inverses[step], features)))
-            q_values = (features @ weights[step] + self.beta * widths).reshape(states.features.shape[:-1])
-            if states.rewards is not None:
-                q_values += self._to_unit(states.rewards)
-            return q_values.clip(0, self.horizon, out=q_values)
+            return self._optimistic_q(fits[step], self.horizon - step, episodes_per_pair, states)
 
-        # targets[h] = Σφ·(r + V_(h+1)(s')), built up from its three parts: termination, reward and next states.
-        targets = self._ending_sums * self._to_unit(0.0) * np.arange(self.horizon - 1, -1, -1)[:, None]
-        if self.rewards is None:
-            low, width = self._unit_range()
-            targets += (self._reward_sums - low * self._feature_sums) / width
-        q_tables = []
+        reward_targets = self._reward_targets()
+        q_tables: list[np.ndarray] = []
+        next_values, sums = np.zeros(0), np.zeros((0, self.dimension))  # V_H = 0 adds nothing to the last targets.
         for step in reversed(range(self.horizon)):
-            weights[step] = inverses[step] @ targets[step]
+            table = step % self._n_tables
+            fits[step] = self._fit(step, inverses[table], reward_targets[:, table], next_values, sums)
             states, sums = self._states.arrivals(step)
             q_tables.append(q_function(step, states))
-            if step > 0:
-                targets[step - 1] += best_values(q_tables[-1]) @ sums
+            next_values = best_values(q_tables[-1])
         return q_function, q_tables[::-1]
 
+    def _reward_targets(self) -> np.ndarray:
+        """Return Σφ·r and Σφ·r² as [2, tables, d], for rewards mapped to [0, 1]. Known rewards are not regressed."""
+        if self.rewards is not None:
+            return np.zeros((2, *self._reward_sums.shape))
+        low, width = self._unit_range()
+        squares = self._unit_square_sums(self._feature_sums, self._reward_sums, self._reward_square_sums)
+        return np.array([(self._reward_sums - low * self._feature_sums) / width, squares])
+
+    def _fit(
+        self, step: int, inverse: np.ndarray, reward_targets: np.ndarray, next_values: np.ndarray, sums: np.ndarray
+    ) -> _Fit:
+        """Regress one step, given V_(h+1) of the next states and the sum of φ that led to each."""
+        endings, value_after_end = (
+            self._ending_sums[step % self._n_tables],
+            self._to_unit(0.0) * (self.horizon - step - 1),
+        )
+        q_target = endings * value_after_end + reward_targets[0] + next_values @ sums
+        square_target = endings * value_after_end**2 + np.square(next_values) @ sums
+        reachable = np.append(next_values, value_after_end) if self._ends_early else next_values
+        return _Fit(inverse, inverse @ q_target, np.vstack([reward_targets, square_target]) @ inverse, reachable)
+
+    def _optimistic_q(self, fit: _Fit, steps_left: int, episodes_per_pair: float, states: States) -> np.ndarray:
+        features = states.features.reshape(-1, self.dimension)
+        inverse_visits = np.abs(np.einsum("nd,nd->n", features @ fit.inverse, features))
+        q_values = features @ fit.q_weights
+        if self.beta is None:
+            reward, reward_square, next_square = fit.moment_weights @ features.T
+            next_mean = q_values - reward
+            moments = (reward, reward_square) if self.rewards is None else None
+            bonus = AdaptiveBonus(inverse_visits, episodes_per_pair, moments)
+            q_values += bonus(steps_left, fit.next_values, next_mean, np.maximum(next_square - np.square(next_mean), 0))
+            # This gives back what the ridge takes, which is at most λ·(H − h)/(n + λ) for one-hot features.
+            q_values += self.regularization / self._square_norm * steps_left * inverse_visits
+        else:
+            q_values += self.beta * np.sqrt(inverse_visits)
+        q_values = q_values.reshape(states.features.shape[:-1])
+        if states.rewards is not None:
+            q_values += self._to_unit(states.rewards)
+        return q_values.clip(0, steps_left if self.beta is None else self.horizon, out=q_values)
+
     def _make_plan(self, rng: np.random.Generator, explore: bool) -> Plan:
-        q_function, q_tables = self._regress()
+        q_function, q_tables = self._regress(self.num_episodes if explore else 0)
         if isinstance(self._states, SeenStates):
             return _FunctionPlan(q_function, rng.random((self.horizon, self.n_actions)))
         q_values = np.array(q_tables)
@@ -120,16 +180,19 @@ class LinUCBVI(EpisodicAgent):
 
     def _update(self, episode: Episode) -> None:
         states, actions, rewards = episode
-        steps = len(actions)
-        features = np.array([self._states.describe(h, states[h]).features[actions[h]] for h in range(steps)])
-        self._outer_sums[:steps] += features[:, :, None] * features[:, None, :]
-        self._feature_sums[:steps] += features
-        self._reward_sums[:steps] += features * np.array(rewards)[:, None]
-        for step in range(min(steps, self.horizon - 1)):  # V_H = 0, wherever the last step leads
+        features = [self._states.describe(step, states[step]).features[action] for step, action in enumerate(actions)]
+        for step, (feature, reward) in enumerate(zip(features, rewards, strict=True)):
+            table = step % self._n_tables
+            self._outer_sums[table] += feature[:, None] * feature
+            self._feature_sums[table] += feature
+            self._reward_sums[table] += feature * reward
+            self._reward_square_sums[table] += feature * reward**2
+            if self.per_step and step == self.horizon - 1:
+                break  # V_H = 0, so it does not matter where the last step leads.
             if states[step + 1] is None:
-                self._ending_sums[step] += features[step]
+                self._ending_sums[table] += feature
             else:
-                self._states.add(step + 1, states[step + 1], features[step])
+                self._states.add(step + 1, states[step + 1], feature)
 
     def _encode(self, observation: Any) -> Any:
         return self._states.encode(observation)
@@ -154,14 +217,13 @@ class LinUCBVI(EpisodicAgent):
             raise UsageError(
                 f"features must have shape [S, A, d] = ({index.n_states}, {self.n_actions}, d), not {table.shape}."
             )
-        return ListedStates(index, table, self._known_rewards(rewards, index.n_states), self.horizon)
+        return ListedStates(index, table, self._known_rewards(rewards, index.n_states), self.horizon, self._n_tables)
 
     def _seen_states(self, dimension: int | None) -> SeenStates:
         if dimension is None:
-            space = copy.deepcopy(self.observation_space)  # sampling from the original would move its generator
+            space = copy.deepcopy(self.observation_space)  # Sampling from the original would move its generator.
             dimension = self._read_state(space.sample()).features.shape[1]
-        shape = (self.n_actions, check_integer("dimension", dimension))
-        return SeenStates(self._read_state, shape, self.rewards is not None, self.horizon)
+        return SeenStates(self._read_state, (self.n_actions, dimension), self.rewards is not None, self._n_tables)
 
     def _read_state(self, observation: Any) -> States:
         features = checks.as_finite_array("features", self.features(observation))
@@ -176,11 +238,12 @@ class LinUCBVI(EpisodicAgent):
         return States(features, rewards)
 
     def _settings(self) -> dict[str, Any]:
-        names = ("features", "rewards", "bonus_scale", "regularization", "dimension")
+        names = ("features", "rewards", "bonus_scale", "regularization", "per_step", "dimension")
         return {name: getattr(self, name) for name in names}
 
     def _sums(self) -> dict[str, np.ndarray]:
-        return {f"{name}_sums": getattr(self, f"_{name}_sums") for name in ("outer", "feature", "reward", "ending")}
+        names = ("outer", "feature", "reward", "reward_square", "ending")
+        return {f"{name}_sums": getattr(self, f"_{name}_sums") for name in names}
 
     def _state_dict(self) -> dict[str, np.ndarray]:
         return {**self._sums(), **self._states.state_dict()}
@@ -197,7 +260,7 @@ class LinUCBVI(EpisodicAgent):
 class _FunctionPlan:
     """A plan that works Q out for each state as it comes."""
 
-    q_function: Callable[[int, States], np.ndarray]
+    q_function: QFunction
     tie_breakers: np.ndarray  # [H, A]
 
     def act(self, step: int, state: States) -> int:

@@ -1,4 +1,7 @@
-"""One sum of φ for each next state of each step: Σ e(s')·φᵀ, all that ridge regression needs to estimate μ_h."""
+"""One sum of φ for each next state: Σ e(s')·φᵀ, all that ridge regression needs to estimate μ_h.
+
+The sums are in one table for each step, or in one table for them all.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,14 +22,16 @@ class States(NamedTuple):
 class ListedStates:
     """A finite space. Every state has its row from the start, so every episode costs the same."""
 
-    def __init__(self, index: StateIndex, features: np.ndarray, rewards: np.ndarray | None, horizon: int) -> None:
+    def __init__(
+        self, index: StateIndex, features: np.ndarray, rewards: np.ndarray | None, horizon: int, n_tables: int
+    ) -> None:
         self.encode = index
         self.features = features
         self.dimension = features.shape[-1]
         check_size("horizon × states × actions", horizon, *features.shape[:2])
         check_size("horizon × states × features", horizon, len(features), self.dimension)
         self._rewards = None if rewards is None else np.broadcast_to(rewards, (horizon, *features.shape[:2]))
-        self._sums = np.zeros((horizon, len(features), self.dimension))
+        self._sums = np.zeros((n_tables, len(features), self.dimension))
 
     def describe(self, step: int, state: Any) -> States:
         """Return the features and known rewards of a state, or of a slice of them."""
@@ -34,11 +39,11 @@ class ListedStates:
 
     def arrivals(self, step: int) -> tuple[States, np.ndarray]:
         """Return the states that may be met at this step, and the sum of φ that led to each, [N, d]."""
-        return self.describe(step, slice(None)), self._sums[step]
+        return self.describe(step, slice(None)), self._sums[step % len(self._sums)]
 
     def add(self, step: int, state: int, feature: np.ndarray) -> None:
         """Note that the pair with this φ led to ``state`` at ``step``."""
-        self._sums[step, state] += feature
+        self._sums[step % len(self._sums), state] += feature
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {"arrival_sums": self._sums}
@@ -50,14 +55,14 @@ class ListedStates:
 class SeenStates:
     """Any space. A state gets its row when it is first met, and states with the same features share one."""
 
-    def __init__(self, read: Callable[[Any], States], shape: tuple[int, int], has_rewards: bool, horizon: int) -> None:
+    def __init__(self, read: Callable[[Any], States], shape: tuple[int, int], has_rewards: bool, n_tables: int) -> None:
         self._read, self._shape, self._has_rewards = read, shape, has_rewards
         n_actions, self.dimension = shape
         # A row is φ (A·d), the known rewards (A, if any) and the sum (d). Tables double in length as they fill.
         width = n_actions * (self.dimension + has_rewards) + self.dimension
-        check_size("horizon × actions × features", horizon, *shape)
-        self._tables = [np.zeros((1, width)) for _ in range(horizon)]
-        self._slots: list[dict[bytes, int]] = [{} for _ in range(horizon)]
+        check_size("horizon × actions × features", n_tables, *shape)
+        self._tables = [np.zeros((1, width)) for _ in range(n_tables)]
+        self._slots: list[dict[bytes, int]] = [{} for _ in range(n_tables)]
 
     def encode(self, observation: Any) -> States:
         """Return the observation's features and known rewards, which stand for it from here on."""
@@ -72,13 +77,14 @@ class SeenStates:
 
     def arrivals(self, step: int) -> tuple[States, np.ndarray]:
         """Return the states met at this step, and the sum of φ that led to each, [N, d]."""
+        step %= len(self._tables)
         table = self._tables[step][: len(self._slots[step])]
         features, rewards, sums = np.split(table, [self._shape[0] * self.dimension, -self.dimension], axis=1)
         return States(features.reshape(-1, *self._shape), rewards if self._has_rewards else None), sums
 
     def add(self, step: int, state: States, feature: np.ndarray) -> None:
         """Note that the pair with this φ led to ``state`` at ``step``."""
-        self._add(step, _flatten(state), feature)
+        self._add(step % len(self._tables), _flatten(state), feature)
 
     def _add(self, step: int, flat_state: np.ndarray, feature: np.ndarray) -> None:
         slot = self._slots[step].setdefault(flat_state.tobytes(), len(self._slots[step]))

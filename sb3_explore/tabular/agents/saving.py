@@ -16,7 +16,7 @@ from sb3_explore.errors import UsageError
 from sb3_explore.files import check_format_version, replacing
 from sb3_explore.tabular.agents import spaces
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -53,6 +53,8 @@ class SavedAgent:
                 check_format_version(source, version, FORMAT_VERSION)
                 header["settings"] |= {name: arrays.pop(name) for name in header.pop("tables")}
                 saved = cls(**header, arrays=arrays)
+                if version == 1:
+                    _migrate_from_format_1(saved)
             except UsageError:
                 raise
             except (zipfile.BadZipFile, zlib.error, EOFError, AttributeError, KeyError, TypeError, ValueError) as error:
@@ -87,6 +89,20 @@ class NoEnv(gym.Env):
 def describe_spaces(env: gym.Env) -> list[dict[str, Any]]:
     """Return the observation space and the action space as plain data."""
     return [spaces.describe(env.observation_space), spaces.describe(env.action_space)]
+
+
+def _migrate_from_format_1(saved: SavedAgent) -> None:
+    """Add what format 1 left unsaid, so that the agent plans as it did."""
+    settings, arrays = saved.settings, saved.arrays
+    if "feature_sums" in arrays:  # Only a linear agent has these, and it never pooled its steps.
+        settings["per_step"] = True
+    elif settings.get("confidence") == "bernstein" and settings["bonus_scale"] is None:
+        settings["bonus_scale"] = 0.05
+    if "reward_sums" in arrays:
+        # Squared rewards were not kept. These are the largest that the means allow, with each reward at low or high.
+        low, high = settings["reward_range"]
+        weights = arrays["visits"] if "visits" in arrays else arrays["feature_sums"]
+        arrays["reward_square_sums"] = (low + high) * arrays["reward_sums"] - low * high * weights
 
 
 def _with_suffix(path: str | os.PathLike[str]) -> Path:

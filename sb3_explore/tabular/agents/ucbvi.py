@@ -1,29 +1,29 @@
 """UCBVI: value iteration on the empirical model plus a bonus (Azar, Osband and Munos, 2017)."""
 
 import math
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from sb3_explore.errors import UsageError, check_number, choose
-from sb3_explore.tabular.agents.plans import Episode, TablePlan
+from sb3_explore.tabular.agents.adaptive_bonus import AdaptiveBonus
+from sb3_explore.tabular.agents.plans import TablePlan
 from sb3_explore.tabular.agents.tabular_agent import ModelBasedAgent
-from sb3_explore.tabular.problems.planning import greedy_policy
+from sb3_explore.tabular.problems.planning import ValueBonus, greedy_policy
 
-# The forms from the proofs keep their constants. Bernstein's scale is measured: see docs/regret.md.
-DEFAULT_SCALES = {"bernstein": 0.05, "hoeffding": 1.0, "l1": 1.0, "bandit": 1.0}
-# That form has no term for noise in the rewards: at a small scale, one unlucky reward rules an action out for good.
-NOISY_REWARDS_SCALE = 1.0
-STEPS_WATCHED_FOR_NOISE = 2_000
+# The forms from the proofs keep their constants. With no scale, "bernstein" uses the adaptive bonus.
+DEFAULT_SCALES = {"bernstein": None, "hoeffding": 1.0, "l1": 1.0, "bandit": 1.0}
 
 
 class UCBVI(ModelBasedAgent):
     """Before each episode, solve Q_h = R̂ + b + P̂·V_(h+1); then act greedily, breaking ties at random.
 
     :param confidence: the form of the bonus b: "bernstein", "hoeffding", "l1", or "bandit" for H = 1
-    :param bonus_scale: multiplies b. By default it is 1 for the forms from the proofs. For "bernstein" it is 0.05, and
-        1 from the moment that one transition has paid two different rewards.
+    :param bonus_scale: multiplies b, and is 1 by default for the forms from the proofs. For "bernstein" the default is
+        :class:`AdaptiveBonus`, and a number selects the fixed bonus, which does not grow for a neglected action.
     :param delta: δ, the probability that the confidence bounds fail. "bernstein" does not use it.
     :param kwargs: ``rewards`` and ``per_step`` of :class:`ModelBasedAgent`, and those of :class:`EpisodicAgent`
     """
@@ -40,13 +40,11 @@ class UCBVI(ModelBasedAgent):
     ) -> None:
         self.confidence = choose("confidence", confidence, DEFAULT_SCALES)
         scale = DEFAULT_SCALES[self.confidence] if bonus_scale is None else bonus_scale
-        self.bonus_scale = check_number("bonus_scale", scale, 0)
+        self.bonus_scale: Any = None if scale is None else check_number("bonus_scale", scale, 0)
         self.delta = check_number("delta", delta, 0, 1, above=True)
         super().__init__(env, horizon, **kwargs)
         if self.confidence == "bandit" and self.horizon != 1:
             raise UsageError(f'confidence="bandit" needs horizon=1, not {self.horizon}.')
-        self._trusts_rewards = self.confidence == "bernstein" and bonus_scale is None and self.rewards is None
-        self._first_rewards: dict[tuple, float] = {}
 
     @property
     def optimistic_values(self) -> np.ndarray:
@@ -54,20 +52,47 @@ class UCBVI(ModelBasedAgent):
         return self._planned_values()
 
     def _make_plan(self, rng: np.random.Generator, explore: bool) -> TablePlan:
-        forms = {"bernstein": self._bernstein, "hoeffding": self._hoeffding, "l1": self._l1, "bandit": self._bandit}
+        bernstein = partial(self._bernstein, episodes=self.num_episodes if explore else 0)
+        forms: dict[str, Callable] = {
+            "bernstein": bernstein,
+            "hoeffding": self._hoeffding,
+            "l1": self._l1,
+            "bandit": self._bandit,
+        }
         q_values, values = forms[self.confidence](self.counts.visits, self._mean_rewards())
         return TablePlan(greedy_policy(q_values, rng), values)
 
-    def _bernstein(self, visits: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """b = √(Var_P̂(V_(h+1))/n) + (H − h)/n. Q_h is at most H − h, and is that where n = 0."""
-        n = np.maximum(visits, 1)
+    def _bernstein(self, visits: np.ndarray, rewards: np.ndarray, episodes: int) -> tuple[np.ndarray, np.ndarray]:
+        """b is adaptive, or else √(Var_P̂(V_(h+1))/n) + (H − h)/n. Q_h is at most H − h, and is that where n = 0."""
         steps_left = np.arange(self.horizon, 0.0, -1)[:, None, None]
-        raised = np.where(visits > 0, rewards, np.inf) + steps_left * (self.bonus_scale / n)
-        weights = self.bonus_scale / np.sqrt(n)
-        q_values, values = self._solve(
-            self.counts.kernels(), raised, ceilings=steps_left.ravel(), deviation_weights=weights
-        )
+        raised = np.where(visits > 0, rewards, np.inf)
+        if self.bonus_scale is None:
+            bonus = self._adaptive_bonus(visits, rewards, episodes)
+        else:
+            n = np.maximum(visits, 1)
+            raised = raised + steps_left * (self.bonus_scale / n)
+            bonus = _deviation_bonus((self.bonus_scale / np.sqrt(n)).reshape(len(n), -1))
+        q_values, values = self._solve(self.counts.kernels(), raised, ceilings=steps_left.ravel(), value_bonus=bonus)
         return np.minimum(q_values, steps_left, out=q_values), values
+
+    def _adaptive_bonus(self, visits: np.ndarray, rewards: np.ndarray, episodes: int) -> ValueBonus:
+        episodes_per_pair = episodes / max(int(np.count_nonzero(visits)), 1)
+        reachable = slice(self.n_states + self._ends_early)  # The entry after the states stands for termination.
+
+        @lru_cache(maxsize=1)  # Pooled counts need one table's weights, and counts for each step need one at a time.
+        def table_bonus(table: int) -> AdaptiveBonus:
+            n = visits[table].ravel()
+            inverse_visits = (n > 0) / np.maximum(n, 1)  # An untried pair is at the ceiling, and needs no bonus.
+            if self.rewards is not None:
+                return AdaptiveBonus(inverse_visits, episodes_per_pair, None)
+            sums, square_sums = self.counts.reward_sums[table].ravel(), self.counts.reward_square_sums[table].ravel()
+            mean_squares = self._unit_square_sums(n, sums, square_sums) * inverse_visits
+            return AdaptiveBonus(inverse_visits, episodes_per_pair, (rewards[table].ravel(), mean_squares))
+
+        def bonus(step: int, next_values: np.ndarray, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+            return table_bonus(step % len(visits))(self.horizon - step, next_values[reachable], mean, variance)
+
+        return bonus
 
     def _hoeffding(self, visits: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """b = H·√(ln(SAHK/δ)/n). Q_h is at most H, and is that where n = 0."""
@@ -91,25 +116,11 @@ class UCBVI(ModelBasedAgent):
     def _solve_up_to_horizon(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._solve(self.counts.kernels(), rewards, ceilings=np.full(self.horizon, float(self.horizon)))
 
-    def _update(self, episode: Episode) -> None:
-        if self._trusts_rewards and self.num_timesteps < STEPS_WATCHED_FOR_NOISE and self._shows_noise(episode):
-            self._trusts_rewards = False
-            self.bonus_scale = NOISY_REWARDS_SCALE
-        super()._update(episode)
-
-    def _shows_noise(self, episode: Episode) -> bool:
-        states, actions, rewards = episode
-        for step, reward in enumerate(rewards):
-            transition = (step * self.per_step, states[step], actions[step], states[step + 1])
-            comparable = states[step + 1] is not None or self.horizon == 1  # a goal and a pit both just terminate
-            if comparable and self._first_rewards.setdefault(transition, reward) != reward:
-                return True
-        return False
-
     def _settings(self) -> dict[str, Any]:
-        return {
-            **super()._settings(),
-            "confidence": self.confidence,
-            "bonus_scale": None if self._trusts_rewards else self.bonus_scale,
-            "delta": self.delta,
-        }
+        names = ("confidence", "bonus_scale", "delta")
+        return {**super()._settings(), **{name: getattr(self, name) for name in names}}
+
+
+def _deviation_bonus(weights: np.ndarray) -> ValueBonus:
+    """Return the standard deviation of V_(h+1) times these weights, which have one row or one for each step."""
+    return lambda step, _values, _mean, variance: np.sqrt(variance) * weights[step % len(weights)]

@@ -1,10 +1,13 @@
 """Backward induction: the one recursion behind exact planning and every tabular agent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from sb3_explore.tabular.problems.kernels import Kernel
+
+# Takes h, V_(h+1) as [S + 1], and its mean and variance under each row of P_h. Returns a bonus for each row.
+ValueBonus = Callable[[int, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 def backward_induction(
@@ -13,7 +16,7 @@ def backward_induction(
     *,
     reward_after_end: float = 0.0,
     ceilings: np.ndarray | None = None,
-    deviation_weights: np.ndarray | None = None,
+    value_bonus: ValueBonus | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Solve Q_h = r_h + P_h·V_(h+1) and V_h = max_a Q_h, backward from V_H = 0.
 
@@ -21,29 +24,25 @@ def backward_induction(
     :param rewards: r_h as [H, S, A] or [S, A], with any bonus that does not depend on V
     :param reward_after_end: the reward of each step after termination
     :param ceilings: [H]; V_h is clipped to these, and Q_h is not
-    :param deviation_weights: [H, S, A] or [1, S, A]; Q_h gains this weight times √Var_P(V_(h+1))
+    :param value_bonus: a bonus that depends on V_(h+1), added to Q_h
     :return: Q as [H, S, A], and V as [H + 1, S]
     """
     horizon, (n_states, n_actions) = len(kernels), rewards.shape[-2:]
     q_values = np.empty((horizon, n_states * n_actions))
     q_values[:] = rewards.reshape(-1, n_states * n_actions)
-    weights = None if deviation_weights is None else deviation_weights.reshape(len(deviation_weights), -1)
-    values = np.zeros((horizon + 1, n_states + 1))  # the last column is the value after termination
+    values = np.zeros((horizon + 1, n_states + 1))  # The last column is the value after termination.
     values[:, -1] = reward_after_end * np.arange(horizon, -1, -1)
     first_rows = np.arange(0, n_states * n_actions, n_actions)
+    zeros = np.zeros(n_states * n_actions)  # V_H = 0 needs no product with P.
     for step in reversed(range(horizon)):
         q, current, following = q_values[step], values[step, :-1], values[step + 1]
-        if step < horizon - 1:  # V_H = 0 adds nothing
-            mean = kernels[step].expect(following)
-            q += mean
-            if weights is not None:
-                # √(P·V² − (P·V)²), in place, since on small problems most of the time goes here.
-                deviation = kernels[step].expect(np.square(following))
-                deviation -= np.square(mean, out=mean)
-                np.sqrt(np.abs(deviation, out=deviation), out=deviation)  # rounding can go just below 0
-                deviation *= weights[step % len(weights)]
-                q += deviation
-        np.maximum.reduceat(q, first_rows, out=current)  # max over a, and far quicker than max(axis=1)
+        is_last = step == horizon - 1
+        mean = zeros if is_last else kernels[step].expect(following)
+        q += mean
+        if value_bonus is not None:
+            variance = zeros if is_last else _variance(kernels[step], following, mean)
+            q += value_bonus(step, following, mean, variance)
+        np.maximum.reduceat(q, first_rows, out=current)  # This is far quicker than max(axis=1).
         if ceilings is not None:
             np.minimum(current, ceilings[step, ...], out=current)
     return q_values.reshape(horizon, n_states, n_actions), values[:, :-1]
@@ -61,6 +60,12 @@ def greedy_policy(q_values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     if np.count_nonzero(is_best) == policy.size:
         return policy
     return (is_best + rng.random(q_values.shape)).argmax(axis=-1)
+
+
+def _variance(kernel: Kernel, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    variance = kernel.expect(np.square(values))
+    variance -= np.square(mean)
+    return np.abs(variance, out=variance)  # Rounding can take it just below 0.
 
 
 def _pick(q_values: np.ndarray, actions: np.ndarray) -> np.ndarray:
