@@ -82,8 +82,9 @@ class LinUCBVI(EpisodicAgent):
         check_size("horizon × features × features", self.horizon, self.dimension, self.dimension)
         self.bonus_scale = None if bonus_scale is None else check_number("bonus_scale", bonus_scale, 0)
         # λ only has meaning beside ‖φ‖². A function's norms are not known in advance, and are taken to be near 1.
-        is_listed = isinstance(self._states, ListedStates)
-        self._square_norm = float(np.square(self._states.features).sum(axis=-1).max() or 1) if is_listed else 1.0
+        self._square_norm = 1.0
+        if isinstance(self._states, ListedStates):
+            self._square_norm = float(np.square(self._states.features).sum(axis=-1).max()) or 1.0
         if regularization is None:
             regularization = ADAPTIVE_REGULARIZATION * self._square_norm if bonus_scale is None else 1.0
         self.regularization = check_number("regularization", regularization, 0, above=True)
@@ -111,7 +112,10 @@ class LinUCBVI(EpisodicAgent):
         return self._from_unit(q_values, self.horizon - step)
 
     def _regress(self, episodes: int) -> tuple[QFunction, list[np.ndarray]]:
-        """Return Q as a function of the step and some states, and its values on each step's arrivals."""
+        """Return Q as a function of the step and some states, and its values on each step's arrivals.
+
+        :param episodes: the adaptive bonus grows with these, so 0 leaves out its retries
+        """
         inverses = np.linalg.inv(self.regularization * np.eye(self.dimension) + self._outer_sums)
         # The effective dimension tr(Λ⁻¹·Σφφᵀ) is the number of pairs tried, if the features are one-hot.
         episodes_per_pair = episodes / max(float(np.vdot(inverses, self._outer_sums)), 1.0)
@@ -143,10 +147,8 @@ class LinUCBVI(EpisodicAgent):
         self, step: int, inverse: np.ndarray, reward_targets: np.ndarray, next_values: np.ndarray, sums: np.ndarray
     ) -> _Fit:
         """Regress one step, given V_(h+1) of the next states and the sum of φ that led to each."""
-        endings, value_after_end = (
-            self._ending_sums[step % self._n_tables],
-            self._to_unit(0.0) * (self.horizon - step - 1),
-        )
+        endings = self._ending_sums[step % self._n_tables]
+        value_after_end = self._to_unit(0.0) * (self.horizon - step - 1)
         q_target = endings * value_after_end + reward_targets[0] + next_values @ sums
         square_target = endings * value_after_end**2 + np.square(next_values) @ sums
         reachable = np.append(next_values, value_after_end) if self._ends_early else next_values

@@ -36,7 +36,7 @@ class StateIndex:
     def __call__(self, observation: Any) -> int:
         """Return the observation's number."""
         if type(observation) is int and len(self.sizes) == 1 and 0 <= observation - self.starts[0] < self.n_states:
-            return observation - self.starts[0]  # the usual case, several times quicker
+            return observation - self.starts[0]  # This usual case is several times quicker.
         digits = np.ravel(observation).tolist()
         if len(digits) != len(self.sizes):
             raise self._outside(observation)

@@ -8,7 +8,7 @@ from sb3_explore.errors import UsageError, check_integer, check_number, check_si
 
 MAX_HORIZON = 100_000
 MAX_TRANSITIONS = 500_000_000  # entries in a dense transition array
-TOLERANCE = 1e-6  # leaves room for float32
+TOLERANCE = 1e-6  # This leaves room for float32.
 
 
 def check_horizon(horizon: Any) -> int:

@@ -74,7 +74,7 @@ class SparseKernel(Kernel):
 
     def expect(self, values: np.ndarray) -> np.ndarray:
         sums = np.bincount(self.rows, self.probabilities * values.take(self.columns), minlength=self.shape[0])
-        return sums.astype(float, copy=False)  # with no entries, bincount returns integers
+        return sums.astype(float, copy=False)  # With no entries, bincount returns integers.
 
     def row(self, row: int) -> np.ndarray:
         order, starts = self._by_row
@@ -115,7 +115,7 @@ def kernel_from_array(transitions: np.ndarray) -> Kernel:
     """Hold an [S, A, S] array in the quicker form."""
     matrix = transitions.reshape(-1, transitions.shape[-1])
     shape = (matrix.shape[0], matrix.shape[1] + 1)
-    totals = matrix.sum(axis=1)  # dividing by these removes the rounding of float32 input
+    totals = matrix.sum(axis=1)  # Dividing by these removes the rounding of float32 input.
     if matrix.size > SPARSE_ENTRY_COST * np.count_nonzero(matrix):
         rows, columns = matrix.nonzero()
         return kernel_from_entries(shape, rows, columns, matrix[rows, columns] / totals[rows])

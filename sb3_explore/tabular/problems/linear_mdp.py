@@ -65,6 +65,6 @@ class LinearMDP(FiniteMDP):
 def _check_not_negative(features: np.ndarray, measures: np.ndarray) -> None:
     if features.min() >= 0 and measures.min() >= 0:
         return
-    for state, state_features in enumerate(features):  # a state at a time, to keep memory small
+    for state, state_features in enumerate(features):  # One state at a time keeps memory small.
         if (lowest := (state_features @ measures.T).min()) < -checks.TOLERANCE:
             raise UsageError(f"measures·features gives the negative probability {lowest:.9g} from state {state}.")

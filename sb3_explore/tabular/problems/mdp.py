@@ -182,7 +182,7 @@ class FiniteMDP:
         return self._kernels[step].sample(row, rng), self._step_rewards.item(step, state, action), False
 
     def _shortfall(self, values: np.ndarray) -> float:
-        return max(self.optimal_value - float(self.initial.dot(values[0])), 0.0)  # below 0 only by rounding
+        return max(self.optimal_value - float(self.initial.dot(values[0])), 0.0)  # Rounding can go below 0.
 
     def _evaluate_actions(self, actions: np.ndarray) -> np.ndarray:
         pairs = self.n_states * self.n_actions
