@@ -53,7 +53,7 @@ def beside_rlberry(python: str, shape: tuple[int, int, int], ours: int, theirs: 
     times = []
     with tempfile.TemporaryDirectory() as folder:
         np.savez(problem := Path(folder) / "problem.npz", transitions=transitions, rewards=mdp.rewards)
-        for seed in range(rounds):  # in turns, so that both meet the same load
+        for seed in range(rounds):  # They take turns, so that both meet the same load.
             peer = subprocess.check_output([python, "-c", RLBERRY, problem, str(horizon), str(theirs)], text=True)
             agents = [UCBVI(mdp.make_env(), seed=seed, track_regret=track) for track in (True, False)]
             times.append([float(peer.split()[-1]), *(seconds_each(agent.learn, ours) for agent in agents)])
@@ -84,7 +84,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rlberry-python", required=True, metavar="PATH")
     rlberry_python = parser.parse_args().rlberry_python
-    memory()  # first, since the peak is the whole process's
+    memory()  # This goes first, since the peak is the whole process's.
     linear_cost()
     beside_rlberry(rlberry_python, (50, 4, 20), ours=500, theirs=10, rounds=5)
     beside_rlberry(rlberry_python, (500, 6, 50), ours=2000, theirs=1, rounds=1)

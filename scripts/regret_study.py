@@ -16,7 +16,7 @@ from sb3_explore.experiments.regret_figure import save_regret_figure
 from sb3_explore.files import replacing
 
 ROOT = Path(__file__).parent.parent
-FIRST_SEED = 1000  # the defaults were chosen on seeds below 100
+FIRST_SEED = 1000  # The defaults were chosen on lower seeds.
 MakeEnv = Callable[[int], gym.Env]
 Regrets = dict[str, np.ndarray]
 Panels = dict[str, Regrets]
@@ -36,8 +36,14 @@ def generated(generator: Callable[..., tabular.FiniteMDP], *args: int, **kwargs:
 def riverswim() -> Panels:
     river = "sb3_explore/RiverSwim-v0"
     default = run(river, ["ucbvi"], 2000, 32)
-    forms = ["bonus_scale=1", "confidence=l1", "confidence=l1,bonus_scale=0.01", "confidence=hoeffding"]
-    others = ["posterior-sampling", "epsilon-greedy", "lin-ucbvi", "lin-ucbvi:regularization=0.01,bonus_scale=0.004"]
+    forms = [
+        "bonus_scale=0.05",
+        "bonus_scale=1",
+        "confidence=l1",
+        "confidence=l1,bonus_scale=0.01",
+        "confidence=hoeffding",
+    ]
+    others = ["posterior-sampling", "epsilon-greedy", "lin-ucbvi", "lin-ucbvi:per_step=true"]
     return {
         "RiverSwim: confidence forms": default | run(river, [f"ucbvi:{form}" for form in forms], 2000, 8),
         "RiverSwim: other agents": default | run(river, others, 2000, 8),
@@ -48,7 +54,7 @@ def tasks() -> Panels:
     def deep_sea(seed: int) -> gym.Env:
         return gym.make("sb3_explore/DeepSea-v0", size=20, mapping_seed=seed, observation="index")
 
-    taxi = next(env_id for env_id in gym.registry if env_id.startswith("Taxi"))  # its version follows Gymnasium's
+    taxi = next(env_id for env_id in gym.registry if env_id.startswith("Taxi"))  # Its version follows Gymnasium's.
     agents = ["ucbvi", "epsilon-greedy"]
     return {
         "DeepSea 20": run(deep_sea, agents, 1000, 8),
@@ -57,23 +63,30 @@ def tasks() -> Panels:
         "Combination lock, H=20, A=4": run(generated(tabular.combination_lock, 20, 4), agents, 1000, 8),
         "Random, S=20, A=4, H=10": run(generated(tabular.random_mdp, 20, 4, 10, concentration=0.1), agents, 2000, 16),
         "Random, S=10, A=3, H=3": run(
-            generated(tabular.random_mdp, 10, 3, 3, concentration=0.2), [*agents, "ucbvi:bonus_scale=0.5"], 2000, 16
+            generated(tabular.random_mdp, 10, 3, 3, concentration=0.2), [*agents, "ucbvi:bonus_scale=0.05"], 2000, 16
         ),
     }
 
 
 def noise() -> Panels:
     def coin_rewards(shape: tuple[int, int, int], seed: int) -> gym.Env:
-        """A random MDP whose steps pay 0 or 1, with its rewards as the means."""
-        mdp = tabular.random_mdp(*shape, seed=seed + 10**6)  # or the coins would reuse the draws of their means
+        """A random MDP whose steps give a reward of 0 or 1, with its rewards as the means."""
+        # With the run's own seed, the coins would reuse the draws of their means.
+        mdp = tabular.random_mdp(*shape, seed=seed + 10**6)
         outcomes = [[[] for _ in range(mdp.n_actions)] for _ in range(mdp.n_states)]
         for (state, action, to), chance in np.ndenumerate(mdp.transitions):
             mean = mdp.rewards[state, action]
             outcomes[state][action] += [(chance * mean, to, 1, False), (chance * (1 - mean), to, 0, False)]
         return tabular.FiniteMDP.from_outcomes(outcomes, mdp.horizon, mdp.initial).make_env()
 
+    def fork(_: int) -> gym.Env:
+        """Two actions reach the one rewarding state with probabilities 0.45 and 0.55."""
+        transitions = [[[0, 0.45, 0.55], [0, 0.55, 0.45]], [[0, 1, 0]] * 2, [[0, 0, 1]] * 2]
+        return tabular.FiniteMDP(transitions, [[0, 0], [1, 1], [0, 0]], 2).make_env()
+
     agents = ["ucbvi", "ucbvi:bonus_scale=0.05"]
     return {
+        "Fork, 0.45 against 0.55": run(fork, [*agents, "lin-ucbvi"], 4000, 32),
         "Bandit, A=5": run(partial(coin_rewards, (1, 5, 1)), [*agents, "ucbvi:confidence=bandit"], 2000, 16),
         "Random, S=5, A=3, H=10": run(partial(coin_rewards, (5, 3, 10)), agents, 2000, 8),
     }
