@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_explore.errors import UsageError
-from sb3_explore.tabular import checks
-from sb3_explore.tabular.kernels import Kernel, LowRankKernel
-from sb3_explore.tabular.mdp import FiniteMDP
+from sb3_explore.errors import UsageError, check_size
+from sb3_explore.tabular.problems import checks
+from sb3_explore.tabular.problems.kernels import Kernel, LowRankKernel
+from sb3_explore.tabular.problems.mdp import FiniteMDP
 
 
 class LinearMDP(FiniteMDP):
@@ -36,7 +36,7 @@ class LinearMDP(FiniteMDP):
         if self.features.ndim != 3:
             raise UsageError(f"features must have shape [S, A, d], not {self.features.shape}.")
         n_states, n_actions, dimension = self.features.shape
-        checks.check_size("horizon × states × actions", horizon, n_states, n_actions)
+        check_size("horizon × states × actions", horizon, n_states, n_actions)
         self.measures = checks.as_finite_array("measures", measures)
         checks.check_shape("measures", self.measures, "S, d", (n_states, dimension), horizon)
         self.reward_weights = checks.as_finite_array("reward_weights", reward_weights)
@@ -65,6 +65,6 @@ class LinearMDP(FiniteMDP):
 def _check_not_negative(features: np.ndarray, measures: np.ndarray) -> None:
     if features.min() >= 0 and measures.min() >= 0:
         return
-    for state, state_features in enumerate(features):  # a state at a time, to keep memory small
+    for state, state_features in enumerate(features):  # One state at a time keeps memory small.
         if (lowest := (state_features @ measures.T).min()) < -checks.TOLERANCE:
             raise UsageError(f"measures·features gives the negative probability {lowest:.9g} from state {state}.")
