@@ -21,6 +21,7 @@ from sb3_explore.core.snapshots import from_recipe
 from sb3_explore.errors import UsageError, check_number
 from sb3_explore.files import replacing
 from sb3_explore.lookup import check_keywords
+from sb3_explore.networks.plain import has_replaced_method
 from sb3_explore.networks.threads import one_blas_thread
 
 SelfBonusAlgorithm = TypeVar("SelfBonusAlgorithm", bound="BonusAlgorithm")
@@ -56,7 +57,7 @@ class BonusAlgorithm(BaseAlgorithm):
             refuse_wrapped(self.env)
         given, bonus_coef = vars(self).pop("_given_to_load", ()), self.bonus_coef
         if "bonus" in given or self.bonus_kwargs:
-            self._take_given_bonus(is_named="bonus" in given or self.bonus is not None)
+            self._take_given_bonus(is_named="bonus" in given)
         elif self.bonus is None:
             self.bonus = saving.saved_bonus(self)
         self._reward()
@@ -68,15 +69,14 @@ class BonusAlgorithm(BaseAlgorithm):
         if is_named and self.bonus is None:
             return
         state, kwargs = saving.saved_state(self), self.bonus_kwargs or {}
-        if is_named and not isinstance(self.bonus, Bonus):
-            self.bonus = make_bonus(self.bonus, kwargs)
-        elif not is_named:
-            if state is None:
-                raise UsageError("bonus_kwargs was given, but no bonus.")
+        if self.bonus is not None:
+            self.bonus = self.bonus if isinstance(self.bonus, Bonus) else make_bonus(self.bonus, kwargs)
+        elif state is None:
+            raise UsageError("bonus_kwargs was given, but no bonus.")
+        else:
             saved = state["bonus"]["recipe"]
             check_keywords(saved["class"], kwargs)
             self.bonus = from_recipe(saved | {"arguments": saved["arguments"] | kwargs})
-        assert self.bonus is not None
         if state is not None and not saving.goes_on_from(state, self.bonus):
             self._has_saved_bonus = False
             del vars(self)["bonus_state"]
@@ -112,10 +112,15 @@ class BonusAlgorithm(BaseAlgorithm):
         return reward
 
     def _update_bonus(self, at_once: bool = False) -> None:
-        if (reward := self.intrinsic_reward) is not None:
-            reward.update(at_once)
-            if at_once or self._is_watched:
-                reward.log(self.logger)
+        if self.intrinsic_reward is not None:
+            self.intrinsic_reward.update(at_once)
+        if at_once or self._is_watched:
+            self._log()
+
+    def _log(self) -> None:
+        """Record the figures that are left until someone can read them."""
+        if self.intrinsic_reward is not None:
+            self.intrinsic_reward.log(self.logger)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self._reward()  # the user's callbacks may look at the bonus as they are initialised
@@ -123,7 +128,7 @@ class BonusAlgorithm(BaseAlgorithm):
         total_timesteps, callback = super()._setup_learn(*args, **kwargs)
         self._start_episodes(was_reset=self._last_obs is not before)
         self._choose_back_ends()
-        is_customised = not type(self).__module__.startswith(_KNOWN_PACKAGES) or "train" in vars(self)
+        is_customised = not type(self).__module__.startswith(_KNOWN_PACKAGES) or has_replaced_method(self)
         self._is_watched = is_customised or _runs_user_code(callback)
         return total_timesteps, callback
 
@@ -154,8 +159,7 @@ class BonusAlgorithm(BaseAlgorithm):
             self.intrinsic_reward.stop()
 
     def dump_logs(self, *args: Any, **kwargs: Any) -> None:
-        if self.intrinsic_reward is not None:
-            self.intrinsic_reward.log(self.logger)
+        self._log()
         super().dump_logs(*args, **kwargs)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:

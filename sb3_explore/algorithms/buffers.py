@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from sb3_explore.core import Observations
-from sb3_explore.core.transitions import map_arrays
+from sb3_explore.core.transitions import map_arrays, put_step
 from sb3_explore.formulas.returns import gae
 
 
@@ -45,15 +45,12 @@ class BonusColumns(RolloutBuffer):
 
     def store(self, observations: Observations, actions: np.ndarray, rewards: np.ndarray, starts: np.ndarray) -> None:
         """Do what the stock ``add`` does, without its copies, and leave the values and log-probabilities out."""
-        row, stored = self.pos, self.observations
-        if isinstance(stored, dict):
-            for key, column in stored.items():
-                column[row].flat = observations[key]
-        elif observations.ndim == 1:
-            stored[row, :, 0] = observations
-        else:
-            stored[row] = observations
-        self.actions[row].flat, self.rewards[row], self.episode_starts[row] = actions, rewards, starts
+        put_step(self.observations, row := self.pos, observations)
+        self.actions[row], self.rewards[row], self.episode_starts[row] = (
+            actions.reshape(self.n_envs, -1),
+            rewards,
+            starts,
+        )
         self.pos += 1
         self.full = self.pos == self.buffer_size
 
@@ -65,7 +62,7 @@ class BonusColumns(RolloutBuffer):
         return np.vstack([self.episode_starts[1:], last_dones]) > 0
 
     def compute_returns_and_advantage(self, last_values: th.Tensor, dones: np.ndarray) -> None:
-        """Run GAE on the task's rewards, and add the bonus's advantages. A callback may edit rewards and call it again."""
+        """Run GAE on the task's rewards, and add the bonus's advantages. A callback may call it again."""
         ends = self.episode_ends(dones)
         # The rewards hold the bootstrap at a time limit, so nothing follows any episode's end.
         following = np.vstack([self.values[1:], last_values.numpy(force=True).ravel()]) * ~ends

@@ -16,24 +16,21 @@ from stable_baselines3.common.type_aliases import GymEnv, RolloutReturn, TrainFr
 from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn import policies as stock_policies
-from torch import nn
 
 from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing, open_safely
-from sb3_explore.algorithms.lookahead import Batch, Lookahead
-from sb3_explore.algorithms.policies import DirectQNetwork, DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
-from sb3_explore.algorithms.replay import ReplaySample, draw_places, from_sb3, is_plain, read_places, store_step
+from sb3_explore.algorithms.lookahead import Batch, most_calls
+from sb3_explore.algorithms.policies import DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
+from sb3_explore.algorithms.q_networks import QNetworks
+from sb3_explore.algorithms.replay import ReplaySample, from_sb3, is_plain, sample_plain, store_step
 from sb3_explore.attach.normalization import observation_normalizer
 from sb3_explore.attach.replay import end_windows, sample_with_windows
 from sb3_explore.attach.reward import BonusCoef
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.core.transitions import take
 from sb3_explore.errors import check_bool, check_integer, choose
-from sb3_explore.features.preprocessing import encoding_of
 from sb3_explore.features.spaces import rows_at_once
 from sb3_explore.formulas.losses import td_loss, td_targets
-from sb3_explore.networks import Backend, FlatNetwork, Mlp, Network, mlp_backend
-
-_GREEDY_POLICIES = (stock_policies.DQNPolicy, stock_policies.MultiInputPolicy, DQNMlpPolicy, DQNMultiInputPolicy)
+from sb3_explore.networks import FlatNetwork
 
 
 class BonusDQN(BonusAlgorithm, DQN):
@@ -85,7 +82,7 @@ class BonusDQN(BonusAlgorithm, DQN):
             self.replay_buffer_class = None  # as before saving: SB3 warns that a named class switches n_steps off
         self._setup_bonus()
         super()._setup_model()
-        self._backends = _QNetworks(rows_at_once(self.observation_space))
+        self._backends = QNetworks(rows_at_once(self.observation_space))
 
     def _choose_back_ends(self) -> None:
         self._backends.choose(self.q_net, self.q_net_target, self.policy)
@@ -111,7 +108,8 @@ class BonusDQN(BonusAlgorithm, DQN):
         assert train_freq.frequency > 0, "train_freq must be at least one step or episode."
         assert counts_steps or env.num_envs == 1, "A train_freq in episodes needs a single environment."
         has_callback = not does_nothing(callback)
-        self._update_bonus()
+        if self._is_watched:  # the user's own train may not have done so
+            self._update_bonus()
         if has_callback:
             callback.on_rollout_start()
         if (reward := self._recording_reward()) is not None:
@@ -142,7 +140,7 @@ class BonusDQN(BonusAlgorithm, DQN):
                     self.dump_logs()
         if has_callback:
             callback.on_rollout_end()
-        if self.num_timesteps <= learning_starts:  # no training follows
+        if self.num_timesteps <= learning_starts or not self.gradient_steps:  # no training follows
             self._update_bonus()
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, True)
 
@@ -150,7 +148,8 @@ class BonusDQN(BonusAlgorithm, DQN):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """Act ε-greedily, with a coin for each environment where SB3 tosses one for all."""
-        if self.num_timesteps < learning_starts or type(self).predict is not DQN.predict or "predict" in vars(self):
+        has_own_predict = self._is_watched and getattr(self.predict, "__func__", None) is not DQN.predict
+        if self.num_timesteps < learning_starts or has_own_predict:
             return super()._sample_action(learning_starts, action_noise, n_envs)
         if n_envs == 1:
             is_random = np.random.rand() < self.exploration_rate
@@ -167,10 +166,10 @@ class BonusDQN(BonusAlgorithm, DQN):
         if self._is_watched:
             networks.choose_online(self.q_net, self.policy)
         if networks.acts_greedily:
-            return networks.online.predict(networks.online.encode(self._last_obs)).argmax(axis=1)
+            return networks.online.predict(networks.online.encode(self._last_obs)).argmax(1)
         return self.policy.predict(self._last_obs)[0]  # type: ignore[arg-type]
 
-    def _store_transition(  # type: ignore[override]
+    def _store_transition(
         self,
         replay_buffer: ReplayBuffer,
         buffer_action: np.ndarray,
@@ -191,7 +190,12 @@ class BonusDQN(BonusAlgorithm, DQN):
         if self._n_calls % interval == 0 and self.target_update_unit == "step":
             self._update_target()
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
-        self._logger.record("rollout/exploration_rate", self.exploration_rate)
+        if self._is_watched:
+            self.logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    def _log(self) -> None:
+        super()._log()
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def _update_target(self) -> None:
         if self._is_watched:
@@ -203,13 +207,12 @@ class BonusDQN(BonusAlgorithm, DQN):
         if self.batch_norm_stats:
             polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
 
-    def _sample(self, size: int, places: np.ndarray | None = None) -> ReplaySample:
-        """Return rows of replay, with reward_coef·r + bonus_coef·ξ as their rewards. They are drawn now unless given."""
+    def _sample(self, size: int) -> ReplaySample:
+        """Return rows of replay, with reward_coef·r + bonus_coef·ξ as their rewards."""
         buffer, normalizer = self.replay_buffer, self._vec_normalize_env
         reward = self._reward() if self._is_watched else self.intrinsic_reward
         if is_plain(buffer):
-            places = draw_places(buffer, size) if places is None else places
-            sample, windows = read_places(buffer, places, self.gamma, normalizer)
+            sample, windows = sample_plain(buffer, size, self.gamma, normalizer)
         elif reward is None:
             sample = from_sb3(buffer.sample(size, env=normalizer), self.gamma)
         else:
@@ -229,8 +232,8 @@ class BonusDQN(BonusAlgorithm, DQN):
             choosing = online.predict(online.encode(sample.next_observations))
         return td_targets(sample.rewards, sample.discounts, values, choosing).astype(np.float32)
 
-    def _prepare(self, places: np.ndarray | None, size: int = 0) -> Batch:
-        sample = self._sample(size, places)
+    def _prepare(self, size: int) -> Batch:
+        sample = self._sample(size)
         return Batch(self._backends.online.encode(sample.observations), sample.actions, self._targets(sample))
 
     def _steps_with_fixed_targets(self, batch_size: int) -> int:
@@ -250,6 +253,7 @@ class BonusDQN(BonusAlgorithm, DQN):
             return 1
         interval = self.target_update_interval // self.n_envs or 1
         calls = min(self._steps_with_fixed_targets(size), math.ceil((interval - self._n_calls % interval) / frequency))
+        calls = min(calls, most_calls(self.replay_buffer, frequency))
         if self.intrinsic_reward is not None:
             calls = min(calls, 1 + math.ceil(self.intrinsic_reward.steps_until_update / (frequency * self.n_envs)))
         return calls
@@ -257,16 +261,16 @@ class BonusDQN(BonusAlgorithm, DQN):
     def _next_batch(self, size: int) -> Batch:
         networks, buffer = self._backends, self.replay_buffer
         if type(networks.online) is not FlatNetwork or type(networks.target) is not FlatNetwork:
-            return self._prepare(None, size)
+            return self._prepare(size)
         conditions: Any = size
         if self._is_watched:
             settings = self.bonus, self.bonus_coef, self.reward_coef, self.gamma, self.double_q
             conditions = size, buffer, networks.online, networks.target.weight_bytes(), settings
-        batch = networks.lookahead.next(buffer, conditions, self._prepare)
+        batch = networks.lookahead.pop(conditions)
         if batch is None and (calls := self._calls_with_fixed_targets(size)) > 1:
-            networks.lookahead.draw(buffer, size, calls, self.train_freq[0], conditions, self._prepare)  # type: ignore[index]
-            batch = networks.lookahead.next(buffer, conditions, self._prepare)
-        return batch or self._prepare(None, size)
+            networks.lookahead.hold(self._prepare(calls * size), size, conditions)
+            batch = networks.lookahead.pop(conditions)
+        return batch or self._prepare(size)
 
     def _descend(self, inputs: Any, actions: np.ndarray, targets: np.ndarray) -> float:
         online = self._backends.online
@@ -290,7 +294,7 @@ class BonusDQN(BonusAlgorithm, DQN):
         while steps_left > 0:
             steps = 1 if steps_left == 1 else min(steps_left, self._steps_with_fixed_targets(batch_size))
             size = steps * batch_size
-            inputs, actions, targets = self._next_batch(size) if steps == gradient_steps else self._prepare(None, size)
+            inputs, actions, targets = self._next_batch(size) if steps == gradient_steps else self._prepare(size)
             if steps == 1:
                 loss_sum += self._descend(inputs, actions, targets)
             else:
@@ -311,37 +315,3 @@ class BonusDQN(BonusAlgorithm, DQN):
             self.intrinsic_reward.flush()
         with open_safely(path, ".pkl") as file:
             super().save_replay_buffer(file)
-
-
-class _QNetworks:
-    """The online and the target network, each on its back end."""
-
-    online: Network
-    target: Network
-
-    def __init__(self, rows_at_once: int) -> None:
-        self.rows_at_once = rows_at_once
-        #: Whether the policy does no more than take the online network's best action.
-        self.acts_greedily = False
-        self.lookahead = Lookahead()
-        self._online: Backend[Network] = mlp_backend(_as_mlp)
-        self._target: Backend[Network] = mlp_backend(_as_mlp)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _QNetworks, (self.rows_at_once,)
-
-    def choose(self, online: nn.Module, target: nn.Module, policy: stock_policies.DQNPolicy) -> None:
-        self.choose_online(online, policy)
-        self.target = self._target(target, None)
-
-    def choose_online(self, online: nn.Module, policy: stock_policies.DQNPolicy) -> None:
-        self.online = self._online(online, policy.optimizer)
-        is_stock = type(policy) in _GREEDY_POLICIES and vars(policy).keys().isdisjoint(("predict", "_predict"))
-        self.acts_greedily = type(self.online) is FlatNetwork and is_stock and policy.q_net is online
-
-
-def _as_mlp(q_net: Any) -> Mlp | None:
-    if type(q_net) not in (stock_policies.QNetwork, DirectQNetwork) or type(q_net.q_net) is not nn.Sequential:
-        return None
-    encode = encoding_of(q_net.features_extractor, q_net.observation_space, q_net.normalize_images)
-    return None if encode is None else Mlp(encode, list(q_net.q_net))

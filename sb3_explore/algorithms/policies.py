@@ -68,6 +68,8 @@ class BonusCritic(nn.Module):
     :param has_own_extractor: as the critics of format 1 models have
     """
 
+    _policy: policies.ActorCriticPolicy
+
     def __init__(self, policy: policies.ActorCriticPolicy, has_own_extractor: bool = False) -> None:
         super().__init__()
         self.follow(policy)
@@ -80,20 +82,21 @@ class BonusCritic(nn.Module):
         for parameter in self.value_net[-1].parameters():
             nn.init.zeros_(parameter)
         self.to(policy.device).eval()
-        self.optimizer = policy.optimizer_class(self.parameters(), **policy.optimizer_kwargs | {"lr": 1e-3})
+        settings: dict[str, Any] = policy.optimizer_kwargs | {"lr": policy.optimizer.param_groups[0]["lr"]}
+        self.optimizer = policy.optimizer_class(self.parameters(), **settings)
 
     def follow(self, policy: policies.ActorCriticPolicy) -> None:
         """Read this policy's features."""
-        self._policy = (policy,)  # in a tuple, or torch would count its parameters as ours
+        vars(self)["_policy"] = policy  # not by assignment, or torch would count its parameters as ours
 
     @property
     def extractor(self) -> BaseFeaturesExtractor:
         own = self.features_extractor
-        return self._policy[0].vf_features_extractor if own is None else own
+        return self._policy.vf_features_extractor if own is None else own
 
     def forward(self, obs: PyTorchObs, features: th.Tensor | None = None) -> th.Tensor:
         """:param features: what the extractor made of ``obs``, if that is at hand"""
         if features is None:
-            (policy,) = self._policy
+            policy = self._policy
             features = self.extractor(preprocess_obs(obs, policy.observation_space, policy.normalize_images))
         return self.value_net(features)

@@ -1,10 +1,9 @@
 """PPO with a second critic for the bonus."""
 
 import io
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch as th
@@ -15,29 +14,30 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import FloatSchedule, explained_variance, update_learning_rate
+from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_explore.algorithms.actor_critic import (
     ActorCritic,
     FlatActorCritic,
-    Outputs,
     actor_critic_backend,
     parameters_by_network,
 )
 from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing
 from sb3_explore.algorithms.buffers import BonusColumns, with_bonus_columns
 from sb3_explore.algorithms.policies import BonusCritic
+from sb3_explore.algorithms.ppo_update import PPOUpdate
 from sb3_explore.attach.reward import BonusCoef, IntrinsicReward, Rewards
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.core import Observations, archive, migrations
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.core.transitions import as_row, join, take
 from sb3_explore.errors import check_bool, check_number, require_finite_rewards
-from sb3_explore.features.spaces import batches_at_once, rows_at_once
-from sb3_explore.formulas.losses import clipped_surrogate, value_loss
-from sb3_explore.formulas.returns import normalized_advantages
+from sb3_explore.features.spaces import rows_at_once
 from sb3_explore.networks.modules import own_random_stream, rescale
+
+#: The final observation at each time limit of a rollout, by step and environment.
+_Finals: TypeAlias = dict[tuple[int, int], Observations]
 
 
 class DualCriticPPO(BonusAlgorithm, PPO):
@@ -58,6 +58,8 @@ class DualCriticPPO(BonusAlgorithm, PPO):
     """
 
     rollout_buffer: BonusColumns
+    _last_obs: Any
+    _last_episode_starts: np.ndarray
     bonus_critic: BonusCritic | None = None
 
     def __init__(
@@ -108,9 +110,11 @@ class DualCriticPPO(BonusAlgorithm, PPO):
     def _choose_back_ends(self) -> None:
         self._network()
 
-    def _network(self) -> ActorCritic:
+    def _network(self, to_train: bool = True) -> ActorCritic:
         critic = self._update_bonus_critic()
-        return self._backends(self.policy, self.policy.optimizer, critic, critic and critic.optimizer)
+        return self._backends(
+            self.policy, self.policy.optimizer, critic, critic and critic.optimizer, to_train=to_train
+        )
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
@@ -127,7 +131,8 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         # Where no one can look at each step's value and log-probability, they wait for one pass over the rollout.
         can_wait = isinstance(network, FlatActorCritic) and has_stock_add and not self._is_watched
         is_box = isinstance(self.action_space, spaces.Box)
-        task_rewards, finals = np.zeros_like(buffer.rewards), {}
+        task_rewards = np.zeros_like(buffer.rewards)
+        finals: _Finals = {}
         for n_steps in range(n_rollout_steps):
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                 self.policy.reset_noise(env.num_envs)
@@ -142,7 +147,7 @@ class DualCriticPPO(BonusAlgorithm, PPO):
             if has_callback:
                 callback.update_locals(locals())
                 goes_on = callback.on_step()
-                network = self._network() if self._is_watched else network
+                network = self._network(to_train=False) if self._is_watched else network
             if reward is not None:
                 reward.record(clipped_actions, new_obs, rewards, dones, infos)
             if not goes_on:
@@ -159,15 +164,14 @@ class DualCriticPPO(BonusAlgorithm, PPO):
                         values.numpy(force=True).T,
                         log_probs.numpy(force=True),
                     )
-                buffer.store(self._last_obs, actions, stored, self._last_episode_starts)  # type: ignore[arg-type]
+                buffer.store(self._last_obs, actions, stored, self._last_episode_starts)
             else:
-                buffer.add(self._last_obs, actions, stored, self._last_episode_starts, values, log_probs)  # type: ignore[arg-type]
+                buffer.add(self._last_obs, actions, stored, self._last_episode_starts, values, log_probs)
             self._last_obs, self._last_episode_starts = new_obs, dones
 
         require_finite_rewards(float(task_rewards.sum(dtype=np.float64)))
-        if can_wait:
-            buffer.values[:] = self._over_rollout(network.values, buffer.observations)
-            buffer.log_probs[:] = self._over_rollout(network.log_probs, buffer.observations, buffer.actions)  # type: ignore[union-attr]
+        if isinstance(network, FlatActorCritic) and has_stock_add:
+            self._evaluate_rollout(network, has_estimates=not can_wait)
         values = th.as_tensor(network.values(new_obs)[:, None], device=self.device)
         self._compute_advantages(network, reward, task_rewards, finals, values)
         callback.update_locals(locals())
@@ -187,7 +191,7 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         if self.policy.squash_output:
             return self.policy.unscale_action(actions)
         space: Any = self.action_space
-        return np.minimum(np.maximum(actions, space.low), space.high)
+        return np.minimum(np.maximum(actions, space.low[None]), space.high[None])
 
     def _bootstrap(
         self,
@@ -195,7 +199,7 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         step: int,
         dones: np.ndarray,
         infos: Any,
-        finals: dict[tuple[int, int], Observations],
+        finals: _Finals,
     ) -> np.ndarray:
         """Return γ·V(final observation) where a time limit has ended the episode, and note it in ``finals``."""
         bootstrap = np.zeros(len(dones), np.float32)
@@ -212,16 +216,28 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         parts = [function(*take(rows, slice(start, start + size))) for start in range(0, buffer.rewards.size, size)]
         return np.concatenate(parts).reshape(buffer.rewards.shape)
 
+    def _evaluate_rollout(self, network: FlatActorCritic, has_estimates: bool) -> None:
+        """Fill in the values and log-probabilities, in one pass over the rollout.
+
+        :param has_estimates: each step has its own already. They stay if a callback has changed the policy since.
+            Otherwise the pass replaces them, so that it rounds alike and a callback does not change the run.
+        """
+        buffer = self.rollout_buffer
+        values = self._over_rollout(network.values, buffer.observations)
+        log_probs = self._over_rollout(network.log_probs, buffer.observations, buffer.actions)
+        for stored, fresh in (buffer.values, values), (buffer.log_probs, log_probs):
+            if not has_estimates or np.abs(stored - fresh).max() <= 1e-5 * (1 + np.abs(fresh).max()):
+                stored[:] = fresh
+
     def _compute_advantages(
         self,
         network: ActorCritic,
         reward: IntrinsicReward | None,
         task_rewards: np.ndarray,
-        finals: dict[tuple[int, int], Observations],
+        finals: _Finals,
         last_values: th.Tensor,
     ) -> None:
         buffer, dones = self.rollout_buffer, self._last_episode_starts
-        assert dones is not None
         if reward is not None and self.bonus_critic is not None:
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)  # as SB3 is about to
             coef_before = reward.scale.coef
@@ -249,23 +265,6 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         progress = self._current_progress_remaining
         return {name: check_number(name, rate(progress) if callable(rate) else rate, 0) for name, rate in rates.items()}
 
-    def _minibatches(self, network: ActorCritic) -> Iterator[tuple[Any, ...]]:
-        """Yield one epoch: the inputs, old log-probabilities, advantages, old values, returns and bonus returns."""
-        buffer, size = self._with_bonus_columns(self.rollout_buffer), self.batch_size
-        # One large sample, cut into views, costs less than a sample for each minibatch.
-        for data in buffer.get(size * batches_at_once(self.observation_space, size)):
-            inputs = network.encode(data.observations, data.actions)
-            columns = [x.numpy(force=True) for x in (data.old_log_prob, data.advantages, data.old_values, data.returns)]
-            if self.normalize_advantage:
-                columns[1] = normalized_advantages(columns[1], size)
-            bonus_returns = (
-                columns[3] if buffer.bonus_returns is None else buffer.bonus_returns.T.take(buffer.sampled_rows)
-            )
-            columns.append(bonus_returns)
-            for start in range(0, len(bonus_returns), size):
-                rows = slice(start, start + size)
-                yield [take(part, rows) for part in inputs], *[column[rows] for column in columns]
-
     def train(self) -> None:
         """SB3's ``PPO.train``, with the bonus critic's loss added."""
         network, critic, rates = self._network(), self._update_bonus_critic(), self._learning_rates()
@@ -274,73 +273,19 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         if critic is not None:
             policy_rate = self.policy.optimizer.param_groups[0]["lr"]
             update_learning_rate(critic.train().optimizer, rates.get("bonus_value_learning_rate", policy_rate))
-        clip_range = FloatSchedule(self.clip_range)(self._current_progress_remaining)
-        clip_range_vf = self.clip_range_vf and FloatSchedule(self.clip_range_vf)(self._current_progress_remaining)
-        seen: dict[str, list[Any]] = defaultdict(list)
+        update = PPOUpdate(
+            self, network, self._with_bonus_columns(self.rollout_buffer), rates.get("value_learning_rate")
+        )
         for epoch in range(self.n_epochs):
             self._n_updates += 1
-            first_of_epoch = len(seen["ratios"])
-            if not self._train_epoch(network, clip_range, clip_range_vf, rates.get("value_learning_rate"), seen):
+            if (kl := update.run_epoch()) is not None:
                 if self.verbose >= 1:
-                    print(
-                        f"Early stopping at step {epoch} due to reaching max kl: {_approx_kl(seen['ratios'][-1]):.2f}"
-                    )
+                    print(f"Early stopping at step {epoch} due to reaching max kl: {kl:.2f}")
                 break
         if critic is not None:
             critic.eval()
-        kl = _approx_kl(np.concatenate(seen["ratios"][first_of_epoch:]))
-        self._record_training(seen, **rates, approx_kl=kl, clip_range=clip_range, clip_range_vf=clip_range_vf)
-
-    def _train_epoch(
-        self,
-        network: ActorCritic,
-        clip_range: float,
-        clip_range_vf: float | None,
-        value_learning_rate: float | None,
-        seen: dict[str, list[Any]],
-    ) -> bool:
-        """Descend on the surrogate loss − ent_coef·entropy + vf_coef·each critic's loss. Return False at ``target_kl``.
-
-        :param seen: collects each minibatch's figures for the log
-        """
-        for inputs, old_log_probs, advantages, old_values, returns, bonus_returns in self._minibatches(network):
-            log_probs, entropies, values, bonus_values = network.forward(inputs)
-            ratios = np.exp(log_probs - old_log_probs)
-            of_policy = clipped_surrogate(ratios, advantages, clip_range)
-            of_values = value_loss(values, returns, self.vf_coef, old_values, clip_range_vf)
-            seen["ratios"].append(ratios)
-            seen["entropies"].append(entropies)
-            seen["policy_gradient_loss"].append(of_policy.value)
-            seen["value_loss"].append(of_values.value)
-            bonus_gradient = None
-            if bonus_values is not None:
-                bonus_loss, bonus_gradient = value_loss(bonus_values, bonus_returns, self.vf_coef)
-                seen["bonus_value_loss"].append(bonus_loss)
-            if self.target_kl is not None and _approx_kl(ratios) > 1.5 * self.target_kl:
-                return False
-            network.backward(
-                Outputs(of_policy.gradient, -self.ent_coef / len(ratios), of_values.gradient, bonus_gradient)
-            )
-            network.step(self.max_grad_norm, value_learning_rate)
-        return True
-
-    def _record_training(self, seen: dict[str, list[Any]], **metrics: Any) -> None:
-        buffer, ratios, entropies = self.rollout_buffer, np.concatenate(seen.pop("ratios")), seen.pop("entropies")
-        metrics |= {name: float(np.mean(values)) for name, values in seen.items()}
-        metrics["entropy_loss"] = -float(np.concatenate(entropies).mean())
-        metrics["clip_fraction"] = float(np.mean(np.abs(ratios - 1) > metrics["clip_range"]))
-        last = {name: values[-1] for name, values in seen.items()}
-        of_critics = self.vf_coef * (last["value_loss"] + last.get("bonus_value_loss", 0))
-        metrics["loss"] = last["policy_gradient_loss"] - self.ent_coef * float(entropies[-1].mean()) + of_critics
-        metrics["explained_variance"] = explained_variance(buffer.values.ravel(), buffer.returns.ravel())
-        if buffer.bonus_values is not None and buffer.bonus_returns is not None:
-            bonus_fit = explained_variance(buffer.bonus_values.ravel(), buffer.bonus_returns.ravel())
-            metrics["bonus_explained_variance"] = bonus_fit
-        if hasattr(self.policy, "log_std"):
-            metrics["std"] = self.policy.log_std.exp().mean().item()
-        for name, value in metrics.items():
-            if value is not None:
-                self.logger.record(f"train/{name}", value)
+        for name, value in (rates | update.metrics()).items():
+            self.logger.record(f"train/{name}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _excluded_save_params(self) -> list[str]:
@@ -385,7 +330,3 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         super().set_parameters(params, exact_match, device)
         if critic_weights is not None:
             self._load_bonus_critic(critic_weights, critic_optimizer)
-
-
-def _approx_kl(ratios: np.ndarray) -> float:
-    return float(np.mean(ratios - 1 - np.log(ratios)))

@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore.attach import replay
 from sb3_explore.core import Observations
-from sb3_explore.core.transitions import put
+from sb3_explore.core.transitions import put, put_step
 
 
 class ReplaySample(NamedTuple):
@@ -26,7 +26,8 @@ class ReplaySample(NamedTuple):
 
 def is_plain(buffer: ReplayBuffer) -> bool:
     """Tell whether this is one of SB3's uniform buffers, with none of its methods replaced."""
-    return replay.draws_uniformly(buffer) and vars(buffer).keys().isdisjoint(("add", "sample", "_get_samples"))
+    own = vars(buffer)
+    return replay.draws_uniformly(buffer) and not ("add" in own or "sample" in own or "_get_samples" in own)
 
 
 def store_step(
@@ -39,15 +40,11 @@ def store_step(
     infos: list[dict[str, Any]],
 ) -> None:
     """Do what SB3's ``_store_transition`` and ``add`` do for a plain buffer, without their copies."""
-    row, stored, following = buffer.pos, buffer.observations, buffer.next_observations
-    if isinstance(stored, dict):
-        for key, column in stored.items():
-            column[row].flat, following[key][row].flat = observations[key], new_obs[key]
-    elif observations.ndim == 1:
-        stored[row, :, 0], following[row, :, 0] = observations, new_obs
-    else:
-        stored[row], following[row] = observations, new_obs
-    buffer.actions[row, :, 0], buffer.rewards[row], buffer.dones[row], buffer.timeouts[row] = actions, rewards, dones, 0
+    row, following = buffer.pos, buffer.next_observations
+    put_step(buffer.observations, row, observations)
+    put_step(following, row, new_obs)
+    buffer.actions[row], buffer.rewards[row], buffer.dones[row] = actions[:, None], rewards, dones
+    buffer.timeouts[row] = 0
     if True in dones.tolist():
         for env in dones.nonzero()[0].tolist():
             if (final := infos[env].get("terminal_observation")) is not None:
@@ -57,7 +54,7 @@ def store_step(
     buffer.full = buffer.full or buffer.pos == 0
 
 
-def draw_places(buffer: ReplayBuffer, size: int) -> np.ndarray:
+def _draw_places(buffer: ReplayBuffer, size: int) -> np.ndarray:
     """Draw the rows that a plain buffer's own ``sample`` would draw."""
     if buffer.full and buffer.optimize_memory_usage:
         rows = (np.random.randint(1, buffer.buffer_size, size) + buffer.pos) % buffer.buffer_size
@@ -66,10 +63,11 @@ def draw_places(buffer: ReplayBuffer, size: int) -> np.ndarray:
     return rows if buffer.n_envs == 1 else rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
 
 
-def read_places(
-    buffer: ReplayBuffer, places: np.ndarray, gamma: float, normalizer: VecNormalize | None
+def sample_plain(
+    buffer: ReplayBuffer, size: int, gamma: float, normalizer: VecNormalize | None
 ) -> tuple[ReplaySample, replay.Windows]:
-    """Return what a plain buffer's own ``sample`` would give for these rows, and the steps in it."""
+    """Return what a plain buffer's own ``sample`` would give, and the steps in it."""
+    places = _draw_places(buffer, size)
     windows, last, discounts = replay.windows_from(buffer, places), places, gamma
     if windows.weights is not None:
         lengths = np.count_nonzero(windows.weights, axis=1)

@@ -43,8 +43,9 @@ def check_callers(is_replay_allowed: bool, has_outer_monitor: bool = False) -> A
             break
     if has_outer_monitor:
         raise UsageError(
-            "A monitor around BonusWrapper or VecBonusWrapper would log the bonus as the task's return. Put the "
-            "wrapper outermost: use make_vec_env(..., wrapper_class=BonusWrapper), or VecBonusWrapper(make_vec_env(...))."
+            "A monitor around BonusWrapper or VecBonusWrapper would log the bonus as the task's return. "
+            "Use make_vec_env(..., wrapper_class=BonusWrapper) or VecBonusWrapper(make_vec_env(...)), "
+            "which put the monitor beneath the wrapper."
         )
     if isinstance(learner, OffPolicyAlgorithm) and not is_replay_allowed:
         raise UsageError(

@@ -12,9 +12,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_explore.attach.recorder import Recorded
 from sb3_explore.attach.replay import gather, stored_steps
-from sb3_explore.core import Bonus, EpisodeMemory, Observations
+from sb3_explore.core import Bonus, EpisodeMemory
 from sb3_explore.core.snapshots import describe, recipe
-from sb3_explore.core.transitions import map_arrays, take
+from sb3_explore.core.transitions import rows_differ, take
 from sb3_explore.features.spaces import rows_at_once
 
 
@@ -52,7 +52,9 @@ class ReplayNotes:
         steps, n_envs, size = recorded.steps, self.buffer.n_envs, self.buffer.rewards.size
         places = range(first_row * n_envs, first_row * n_envs + len(steps))
         if steps.episodic_factors is not None:
-            self._notes["episodic_factors"].put(places, steps.episodic_factors, mode="wrap")
+            self._notes["episodic_factors"].put(
+                np.arange(places.start, places.stop), steps.episodic_factors, mode="wrap"
+            )
             self._notes["episodic_source"] = (self._settings, places.stop % size // n_envs)
         if finals := self._notes.get("final_observations"):
             for place in places:
@@ -76,11 +78,6 @@ def _factors_of_stored_rows(buffer: ReplayBuffer, memory: EpisodeMemory) -> np.n
     for part in np.split(places, range(size, len(places), size)):
         steps, starts = stored_steps(buffer, part), gather(buffer.observations, (part + n_envs) % factors.size, space)
         # A new learn resets the environment, and leaves no mark on the episode that it cuts short.
-        dones = (buffer.dones.take(part) > 0) | _differ(steps.next_observations, starts)
+        dones = (buffer.dones.take(part) > 0) | rows_differ(steps.next_observations, starts)
         factors.put(part, memory.visit_all(steps, dones.reshape(-1, n_envs), starts))
     return factors
-
-
-def _differ(first: Observations, second: Observations) -> np.ndarray:
-    by_part = map_arrays(lambda a, b: (a != b).reshape(len(a), -1).any(axis=1), first, second)
-    return np.any(list(by_part.values()), axis=0) if isinstance(by_part, dict) else by_part

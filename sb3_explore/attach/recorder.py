@@ -79,8 +79,8 @@ class Recorder:
             return {key: np.array(part).reshape(-1, *self._space[key].shape) for key, part in observations.items()}
         return observations.copy()
 
-    def record(self, actions: np.ndarray, new_obs: Observations, dones: list[bool], infos: Any) -> None:
-        """Note the step that the environments have just taken."""
+    def record(self, actions: np.ndarray, new_obs: Observations, dones: list[bool], infos: Any) -> int:
+        """Note the step that the environments have just taken, and return how many steps now wait."""
         if True in dones:
             for env, done in enumerate(dones):
                 if done:
@@ -89,6 +89,7 @@ class Recorder:
         self._actions.append(np.array(actions))
         self._observations.append(self._original(new_obs))
         self._before_latest, self._latest = self._latest, new_obs
+        return len(self._actions)
 
     def take(self) -> Recorded:
         """Return the steps since the last call. There must be at least one."""

@@ -91,11 +91,10 @@ class IntrinsicReward:
         """Note the step that the environments have just taken. Call it before that step goes into replay."""
         recorder, values, ends = self.recorder, rewards.tolist(), dones.tolist()
         assert recorder is not None
-        if not math.isfinite(total := sum(values)):
-            require_finite_rewards(total)
-        if self._notes is not None and not len(recorder):
+        require_finite_rewards(sum(values))
+        waiting = recorder.record(actions, new_obs, ends, infos)
+        if waiting == 1 and self._notes is not None:
             self._first_row = self._notes.buffer.pos
-        recorder.record(actions, new_obs, ends, infos)
         self._rows += len(values)
         if self.bonus_coef is None and self.training:
             self._unseen_rewards.append(values)
@@ -104,7 +103,7 @@ class IntrinsicReward:
                 own = values if self._normalizer is None else self._normalizer.get_original_reward().tolist()
                 limits = (info.get("TimeLimit.truncated", False) for info in infos)
                 self.scale.see_outcomes(own, [end and not limit for end, limit in zip(ends, limits, strict=True)])
-        if self._rows >= self._rows_in_a_part and len(recorder) * len(values) >= self._rows_in_a_part:
+        if waiting * len(values) >= self._rows_in_a_part:
             self.flush()
 
     def flush(self) -> None:

@@ -34,7 +34,7 @@ class Model(nn.Module):
         return self._backend(self, self.optimizer)
 
     def predict(self, inputs: Any) -> np.ndarray:
-        return self.network().predict(inputs)
+        return self._backend(self, self.optimizer, to_train=False).predict(inputs)
 
 
 class Head(Model, nn.Sequential):

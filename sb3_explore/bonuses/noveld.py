@@ -11,10 +11,12 @@ from sb3_explore.bonuses.episodic_count import VisitMemory
 from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
 from sb3_explore.bonuses.models import Distillation
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
-from sb3_explore.core.transitions import join, take
+from sb3_explore.core.transitions import join, rows_differ, take
 from sb3_explore.errors import check_bool, check_integer, check_number
 from sb3_explore.features.cells import check_bins
 from sb3_explore.formulas.losses import distance, squared_norms
+
+_ROWS_WORTH_COMPARING = 16
 
 
 @dataclass(eq=False, kw_only=True)
@@ -58,17 +60,29 @@ class NovelD(LearnedBonus):
 
     def _score(self, batch: Transitions) -> np.ndarray:
         if not self.episodic or batch.episodic_factors is None:
-            return self._gains(batch.observations, batch.next_observations)
+            return self._gains(batch.observations, batch.next_observations, len(batch))
         # A step back to a visited cell scores 0 whatever the networks say, so they are spared it.
         scores = batch.episodic_factors.astype(np.float64)
         if len(rows := scores.nonzero()[0]):
-            scores[rows] *= self._gains(take(batch.observations, rows), take(batch.next_observations, rows))
+            scores[rows] *= self._gains(take(batch.observations, rows), take(batch.next_observations, rows), len(rows))
         return scores
 
-    def _gains(self, observations: Observations, next_observations: Observations) -> np.ndarray:
-        errors = self.distillation.errors(self.inputs(join([observations, next_observations])))
-        novelty, rows = np.sqrt(squared_norms(errors)), len(errors) // 2
-        return np.maximum(novelty[rows:] - self.alpha * novelty[:rows], 0.0)
+    def _gains(self, observations: Observations, next_observations: Observations, rows: int) -> np.ndarray:
+        ends = _ends_of_runs(observations, next_observations, rows)
+        # Elsewhere s′ is the next row's s, as in a rollout or an n-step window, and needs no pass of its own.
+        errors = self.distillation.errors(self.inputs(join([observations, take(next_observations, ends)])))
+        novelty = np.sqrt(squared_norms(errors))
+        after = novelty[1 : rows + 1].copy()
+        after[ends] = novelty[rows:]
+        return np.maximum(after - self.alpha * novelty[:rows], 0.0)
 
     def _learn(self, batch: Transitions) -> float:
         return self.distillation.learn(self.inputs(batch.next_observations), distance)[0]
+
+
+def _ends_of_runs(observations: Observations, next_observations: Observations, rows: int) -> np.ndarray:
+    """Tell, for each row, whether its s′ is not the next row's s."""
+    ends = np.ones(rows, dtype=bool)
+    if rows >= _ROWS_WORTH_COMPARING:
+        ends[:-1] = rows_differ(take(next_observations, slice(-1)), take(observations, slice(1, None)))
+    return ends

@@ -34,7 +34,7 @@ def unpickle(data: bytes) -> Any:
     """Load a pickle. Built-in bonuses that it holds with an earlier release's internals are built again."""
     unpickler = _Unpickler(io.BytesIO(data))
     value = unpickler.load()
-    for part in unpickler.memo.copy().values():  # type: ignore[union-attr]
+    for part in unpickler.memo.copy().values():
         is_built_in = any(cls.__module__.startswith("sb3_explore.bonuses.") for cls in type(part).__mro__)
         # In format 1's pickles, and in no later ones, a bonus with networks or counts has a "_chunk".
         if is_built_in and "_chunk" in vars(part):

@@ -34,6 +34,15 @@ def join(batches: Sequence[Observations]) -> Observations:
     return np.concatenate(batches)
 
 
+def rows_differ(first: Observations, second: Observations) -> np.ndarray:
+    """Tell, for each row, whether two batches differ anywhere in it."""
+    if isinstance(first, dict):
+        return np.any([rows_differ(part, second[key]) for key, part in first.items()], axis=0)
+    differences = (first != second).reshape(len(first), -1)
+    # Along a short axis, NumPy reduces many times faster if that axis comes first in memory.
+    return np.logical_or.reduce(differences.T if differences.shape[1] > 32 else np.ascontiguousarray(differences.T))
+
+
 def as_row(observation: Any) -> Observations:
     """Copy one observation into a batch of one."""
     if isinstance(observation, dict):
@@ -48,6 +57,15 @@ def put(observations: Observations, row: Any, observation: Any) -> None:
             part[row] = observation[key]
     else:
         observations[row] = observation
+
+
+def put_step(stored: Observations, row: int, observations: Observations) -> None:
+    """Overwrite one row of an SB3 buffer's array, which gives Discrete observations an axis that they lack."""
+    if isinstance(stored, dict):
+        for key, part in stored.items():
+            put_step(part, row, observations[key])
+    else:
+        stored[row] = observations if observations.ndim > 1 else observations[:, None]
 
 
 @dataclass(eq=False, slots=True)

@@ -13,7 +13,8 @@ _IMMUTABLE = frozenset({bool, int, float, str, np.bool_, np.int64, np.float32, n
 
 def step_in_process(venv: DummyVecEnv) -> VecEnvStepReturn:
     """Do what ``DummyVecEnv.step_wait`` does, with a deep copy only of an info that needs one."""
-    infos, rows, actions = [], venv.buf_obs, venv.actions
+    rows: dict[Any, np.ndarray] = venv.buf_obs
+    infos, actions = [], venv.actions
     for index, env in enumerate(venv.envs):
         observation, venv.buf_rews[index], terminated, truncated, info = env.step(actions[index])
         venv.buf_infos[index] = info

@@ -154,7 +154,7 @@ class _Scaled:
     def __init__(self, space: spaces.Box) -> None:
         low, width, bounded = finite_bounds(space)
         # Single precision would lose the small changes of a large 64-bit value.
-        precision = np.float64 if space.dtype.itemsize > 4 and not bounded.all() else np.float32  # type: ignore[union-attr]
+        precision = np.float64 if space.dtype.itemsize > 4 and not bounded.all() else np.float32
         self._centre = np.where(bounded, low + width / 2, 0).astype(precision)[None]
         self._gain = np.where(bounded, 2 / width, 1).astype(precision)[None]
         self._unbounded = np.flatnonzero(~bounded)

@@ -19,9 +19,10 @@ class Moments:
             return
         self.count += len(rows)
         share = len(rows) / self.count
-        shift = rows.mean(axis=0, dtype=np.float64) - self.mean
+        mean = np.add.reduce(rows, dtype=np.float64) / len(rows)
+        shift, variance = mean - self.mean, np.add.reduce(np.square(rows - mean)) / len(rows)
         self.mean = self.mean + share * shift
-        self.variance = (1 - share) * (self.variance + share * shift**2) + share * rows.var(axis=0, dtype=np.float64)
+        self.variance = (1 - share) * (self.variance + share * shift**2) + share * variance
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

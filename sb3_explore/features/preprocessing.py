@@ -11,6 +11,7 @@ from torch import nn
 
 from sb3_explore.features.extractors import GridExtractor, ScaledExtractor
 from sb3_explore.features.spaces import categories
+from sb3_explore.formulas.scalars import multiples
 
 #: Turns a batch of observations into float32 rows.
 Encoding: TypeAlias = Callable[[Any], np.ndarray]
@@ -42,7 +43,7 @@ def encoding_of(extractor: Any, space: spaces.Space, normalize_images: bool) -> 
 
 
 def flat_floats(rows: Any) -> np.ndarray:
-    rows = np.asarray(rows, dtype=np.float32)
+    rows = np.asarray(rows, np.float32)
     return rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
 
 
@@ -64,5 +65,5 @@ class OneHot:
     def __call__(self, rows: Any) -> np.ndarray:
         columns = np.asarray(rows, dtype=np.int64).reshape(len(rows), self._offsets.size) + self._offsets
         values = np.zeros((len(rows), *self.shape), dtype=np.float32)
-        values[np.arange(len(rows))[:, None], columns] = 1
+        values[multiples(1, len(rows))[:, None], columns] = 1
         return values

@@ -5,9 +5,12 @@ Each function takes the actor's outputs as [rows, outputs], and the actions as [
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+
+from sb3_explore.formulas.scalars import multiples, scalar
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -37,7 +40,7 @@ def categorical(logits: np.ndarray, actions: np.ndarray) -> Evaluation:
     log_p = log_softmax(logits.T)
     p = np.exp(log_p)
     entropies = -np.add.reduce(p * log_p)
-    taken = actions[:, 0] * len(logits) + np.arange(len(logits))
+    taken = actions[:, 0] * len(logits) + multiples(1, len(logits))
 
     def backward(of_log_probs: np.ndarray, of_entropy: float) -> tuple[np.ndarray, ...]:
         gradient = p * (-of_entropy * (log_p + entropies) - of_log_probs if of_entropy else -of_log_probs)
@@ -55,7 +58,7 @@ def multi_categorical(logits: np.ndarray, actions: np.ndarray, columns: Sequence
     def backward(of_log_probs: np.ndarray, of_entropy: float) -> tuple[np.ndarray, ...]:
         return (np.concatenate([of_part(of_log_probs, of_entropy)[0] for of_part in backwards], axis=1),)
 
-    return Evaluation(sum(log_probs), sum(entropies), backward)
+    return Evaluation(reduce(np.add, log_probs), reduce(np.add, entropies), backward)
 
 
 def bernoulli(logits: np.ndarray, actions: np.ndarray) -> Evaluation:
@@ -77,8 +80,8 @@ def gaussian(means: np.ndarray, actions: np.ndarray, log_std: np.ndarray) -> Eva
     log_normalizer = sum(log_std.tolist()) + len(log_std) * _LOG_SQRT_2PI
 
     def backward(of_log_probs: np.ndarray, of_entropy: float) -> tuple[np.ndarray, ...]:
-        of_log_std = of_log_probs.dot(squares - 1) + of_entropy * len(means)
+        of_log_std = of_log_probs.dot(squares - scalar(1)) + of_entropy * len(means)
         return standard * inverse_std * of_log_probs[:, None], of_log_std
 
     entropies = np.full(len(means), log_normalizer + len(log_std) / 2, means.dtype)
-    return Evaluation(-0.5 * np.add.reduce(squares, axis=1) - log_normalizer, entropies, backward)
+    return Evaluation(scalar(-0.5) * np.add.reduce(squares, axis=1) - log_normalizer, entropies, backward)

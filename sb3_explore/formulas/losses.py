@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_explore.formulas.distributions import log_softmax
+from sb3_explore.formulas.scalars import multiples, scalar
 
 
 class Loss(NamedTuple):
@@ -19,13 +20,14 @@ class Loss(NamedTuple):
 def squared_error(errors: np.ndarray, weight: float = 1.0) -> Loss:
     """L = weight·mean ‖e‖², where e is a row's output minus its target."""
     flat = errors.ravel()
-    return Loss(weight * float(flat.dot(flat)) / len(errors), errors * (2 * weight / len(errors)))
+    return Loss(weight * float(flat.dot(flat)) / len(errors), errors * scalar(2 * weight / len(errors)))
 
 
 def huber(errors: np.ndarray) -> Loss:
     """L = mean(e²/2 where |e| ≤ 1, and |e| − 1/2 elsewhere), for one error a row."""
-    clipped = np.minimum(np.maximum(errors, -1.0), 1.0)
-    return Loss(float(clipped.dot(errors) - clipped.dot(clipped) / 2) / len(errors), clipped / len(errors))
+    clipped = np.minimum(np.maximum(errors, scalar(-1)), scalar(1))
+    total = float(clipped.dot(errors)) - float(clipped.dot(clipped)) / 2
+    return Loss(total / len(errors), clipped * scalar(1 / len(errors)))
 
 
 def distance(errors: np.ndarray) -> Loss:
@@ -72,7 +74,7 @@ def td_loss(q_values: np.ndarray, actions: np.ndarray, targets: np.ndarray, is_h
 
 def flat_indices(table: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Return where one column of each row lies in the flattened table."""
-    return np.arange(0, table.size, table.shape[1]) + columns
+    return multiples(table.shape[1], len(table)) + columns
 
 
 def clipped_surrogate(ratios: np.ndarray, advantages: np.ndarray, clip_range: float) -> Loss:
@@ -80,10 +82,11 @@ def clipped_surrogate(ratios: np.ndarray, advantages: np.ndarray, clip_range: fl
 
     :param ratios: ρ = π(a|s)/π_old(a|s)
     """
-    clipped = np.minimum(np.maximum(ratios, 1 - clip_range), 1 + clip_range) * advantages
+    clipped = np.minimum(np.maximum(ratios, scalar(1 - clip_range)), scalar(1 + clip_range)) * advantages
     unclipped = ratios * advantages
-    value = -float(np.add.reduce(np.minimum(unclipped, clipped))) / len(ratios)
-    return Loss(value, np.where(clipped < unclipped, 0, unclipped * (-1 / len(ratios))))
+    terms = np.minimum(unclipped, clipped) * scalar(-1 / len(ratios))
+    # Where the unclipped term is the smaller, it is its own derivative by log π.
+    return Loss(float(np.add.reduce(terms)), terms * (unclipped <= clipped))
 
 
 def value_loss(
@@ -97,7 +100,7 @@ def value_loss(
 
     With a ``clip_range``, V counts only as far as that from its old value.
     """
-    slopes: float | np.ndarray = 2 * vf_coef / len(values)
+    slopes = scalar(2 * vf_coef / len(values))
     if clip_range is not None and old_values is not None:
         change = values - old_values
         values, slopes = old_values + change.clip(-clip_range, clip_range), slopes * (np.abs(change) <= clip_range)

@@ -13,7 +13,7 @@ from torch import nn
 
 from sb3_explore.networks.autograd import AutogradNetwork
 from sb3_explore.networks.flat import FlatNetwork
-from sb3_explore.networks.plain import Mlp, Watch, is_plain
+from sb3_explore.networks.plain import Mlp, Watch, is_plain, watch_outputs, watch_training
 
 __all__ = ["AutogradNetwork", "Backend", "FlatNetwork", "Mlp", "Network", "mlp_backend"]
 
@@ -52,6 +52,9 @@ class Backend(Generic[Built]):
     :param autograd: makes the other back end from the modules and optimisers
     """
 
+    _outputs: Watch
+    _training: Watch
+
     def __init__(
         self,
         describe: Callable[..., Sequence[Mlp] | None],
@@ -60,15 +63,17 @@ class Backend(Generic[Built]):
     ) -> None:
         self._describe, self._flat, self._autograd = describe, flat, autograd
         self._parts: tuple[Any, ...] = ()
-        self._watch: Watch | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a NumPy view no longer follows the weights, so a copy chooses afresh.
         return Backend, (self._describe, self._flat, self._autograd)
 
-    def __call__(self, *parts: nn.Module | th.optim.Optimizer | None) -> Built:
-        """Return the network that runs these modules and optimisers as they are now."""
-        if parts != self._parts or self._watch is None or self._watch.has_changed():
+    def __call__(self, *parts: nn.Module | th.optim.Optimizer | None, to_train: bool = True) -> Built:
+        """Return the network that runs these modules and optimisers as they are now.
+
+        :param to_train: false spares the look at what matters only to gradient steps
+        """
+        if parts != self._parts or self._outputs.has_changed() or (to_train and self._training.has_changed()):
             modules = [part for part in parts if isinstance(part, nn.Module)]
             optimizers = [part for part in parts if part is not None and not isinstance(part, nn.Module)]
             mlps = self._describe(*parts)
@@ -76,7 +81,8 @@ class Backend(Generic[Built]):
                 self._network = self._flat(mlps, *parts)
             else:
                 self._network = self._autograd(*parts)
-            self._parts, self._watch = parts, Watch(modules, optimizers)
+            self._outputs, self._training = watch_outputs(modules), watch_training(modules, optimizers)
+            self._parts = parts
         return self._network
 
 

@@ -1,75 +1,107 @@
-"""Adam on one flat array, which holds the memory of a network's torch parameters."""
+"""Adam on one flat array, which holds the memory of torch's parameters."""
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate, zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
-from torch import nn
 
+from sb3_explore.formulas.scalars import scalar
 from sb3_explore.networks.clipping import clip_factor
+from sb3_explore.networks.plain import Mlp
 
 # A dead unit's moments decay into denormal numbers, on which many processors are a hundred times slower.
 _NEGLIGIBLE = 1e-30
 _STEPS_BETWEEN_FLUSHES = 128
 
 
-class FlatAdam:
-    """Takes the steps of a torch ``Adam`` for some of its parameters (Kingma and Ba, 2015).
+class _Member(NamedTuple):
+    group: dict[str, Any]
+    decouples_decay: bool
+    weights: np.ndarray
+    gradients: np.ndarray
+    scratch: np.ndarray
+    steps: np.ndarray
 
-    The parameters, their ``grad`` and the optimiser's state become views of flat arrays. So torch saves, loads and
-    shows them as ever, and the optimiser itself can take the next step.
+
+class FlatAdam:
+    """Takes the steps of torch's ``Adam`` for some MLPs, which share its betas (Kingma and Ba, 2015).
+
+    The parameters, their ``grad`` and the optimisers' state become views of flat arrays, with a row for each MLP. So
+    torch saves, loads and shows them as ever, and the optimiser itself can take the next step.
     """
 
-    def __init__(self, optimizer: th.optim.Optimizer, parameters: Sequence[nn.Parameter]) -> None:
-        self._group = next(group for group in optimizer.param_groups if parameters[0] in set(group["params"]))
-        self._decouples_decay = type(optimizer) is th.optim.AdamW or self._group.get("decoupled_weight_decay", False)
-        arrays = np.zeros((5, sum(parameter.numel() for parameter in parameters)), np.float32)
-        self._weights, self._gradients, self._means, self._squares, self._scratch = arrays
-        self._moments = arrays[2:4]
-        self._steps = np.zeros(len(parameters), np.float32)
-        start = 0
-        for index, parameter in enumerate(parameters):
+    def __init__(self, mlps: Sequence[Mlp]) -> None:
+        # Each MLP's n-th parameter starts at the same column, and smaller ones are followed by zeros.
+        sizes = zip_longest(*([parameter.numel() for parameter in mlp.parameters()] for mlp in mlps), fillvalue=0)
+        self._starts = list(accumulate(map(max, sizes), initial=0))
+        self._arrays = np.zeros((5, len(mlps), self._starts[-1]), np.float32)
+        self._weights, self._gradients, self._means, self._squares, self._scratch = self._arrays.reshape(5, -1)
+        self._members = [self._adopt(mlp, self._arrays[:, row]) for row, mlp in enumerate(mlps)]
+        self._number = np.zeros((), np.float32)  # for factors that change at each step
+
+    def _adopt(self, mlp: Mlp, arrays: np.ndarray) -> _Member:
+        optimizer, parameters = mlp.optimizer, mlp.parameters()
+        assert optimizer is not None
+        steps = np.zeros(len(parameters), np.float32)
+        for index, (parameter, start) in enumerate(zip(parameters, self._starts, strict=False)):
             own = arrays[:4, start : start + parameter.numel()]
             weights, gradients, means, squares = (th.from_numpy(row.reshape(parameter.shape)) for row in own)
             parameter.data, parameter.grad = weights.copy_(parameter.data), gradients
             state = optimizer.state[parameter]
-            views = {"step": th.from_numpy(self._steps[index, ...]), "exp_avg": means, "exp_avg_sq": squares}
+            views = {"step": th.from_numpy(steps[index, ...]), "exp_avg": means, "exp_avg_sq": squares}
             state.update({name: view.copy_(state.get(name, 0)) for name, view in views.items()})
-            start += parameter.numel()
+        group = mlp.parameter_group()
+        decouples_decay = type(optimizer) is th.optim.AdamW or group.get("decoupled_weight_decay", False)
+        return _Member(group, decouples_decay, arrays[0], arrays[1], arrays[4], steps)
 
-    def step(self, max_grad_norm: float, learning_rate: float | None = None) -> None:
-        """Clip the gradient and descend, at the optimiser's own learning rate unless one is given."""
-        group, gradients, means, squares, scratch = (
-            self._group,
-            self._gradients,
-            self._means,
-            self._squares,
-            self._scratch,
-        )
-        rate = float(group["lr"]) if learning_rate is None else learning_rate
-        beta1, beta2 = group["betas"]
-        if (factor := clip_factor(math.sqrt(gradients.dot(gradients)), max_grad_norm)) < 1:
-            gradients *= factor
-        if (decay := group["weight_decay"]) and self._decouples_decay:
-            self._weights *= 1 - rate * decay
-        elif decay:
-            gradients = gradients + decay * self._weights
-        steps = self._steps.item(0) + 1
-        self._steps.fill(steps)
+    def stacked(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return every MLP's parameter of this index, and its gradient, each as [MLPs, values]."""
+        weights, gradients = self._arrays[:2, :, self._starts[index] : self._starts[index + 1]]
+        return weights, gradients
 
-        means *= beta1
-        means += np.multiply(gradients, 1 - beta1, scratch)
-        squares *= beta2
+    def step(self, max_grad_norm: float, learning_rates: Sequence[float | None]) -> None:
+        """Clip each MLP's gradient apart, and descend. A learning rate of None stands for the optimiser's own."""
+        members, number = self._members, self._number
+        for member in members:
+            if (factor := clip_factor(math.sqrt(member.gradients.dot(member.gradients)), max_grad_norm)) < 1:
+                number.fill(factor)
+                np.multiply(member.gradients, number, member.gradients)
+        for member, rate in zip(members, learning_rates, strict=False):
+            if decay := member.group["weight_decay"]:
+                _decay(member, decay, float(member.group["lr"]) if rate is None else rate)
+
+        gradients, means, squares, scratch = self._gradients, self._means, self._squares, self._scratch
+        beta1, beta2 = members[0].group["betas"]
+        means *= scalar(beta1)
+        means += np.multiply(gradients, scalar(1 - beta1), scratch)
+        squares *= scalar(beta2)
         scratch *= gradients
-        scratch *= (1 - beta2) / (1 - beta1)
+        scratch *= scalar((1 - beta2) / (1 - beta1))
         squares += scratch
-        # Both bias corrections go into scalars, which spares two passes over the array.
-        correction = math.sqrt(1 - beta2**steps)
         np.sqrt(squares, scratch)
-        scratch += group["eps"] * correction
+
+        # Both bias corrections go into single numbers, which spares two passes over the array.
+        step_sizes = []
+        for (group, _, _, _, own, steps), rate in zip(members, learning_rates, strict=False):
+            steps.fill(step := steps.item(0) + 1)
+            correction = math.sqrt(1 - beta2**step)
+            number.fill(group["eps"] * correction)
+            own += number
+            step_sizes.append((own, (float(group["lr"]) if rate is None else rate) * correction / (1 - beta1**step)))
         np.divide(means, scratch, scratch)
-        scratch *= rate * correction / (1 - beta1**steps)
+        for own, step_size in step_sizes:
+            number.fill(step_size)
+            own *= number
         self._weights -= scratch
-        if steps % _STEPS_BETWEEN_FLUSHES == 0:
-            self._moments[np.abs(self._moments) < _NEGLIGIBLE] = 0
+        if step % _STEPS_BETWEEN_FLUSHES == 0:
+            self._arrays[2:4] *= np.abs(self._arrays[2:4]) > _NEGLIGIBLE
+
+
+def _decay(member: _Member, decay: float, rate: float) -> None:
+    if member.decouples_decay:
+        member.weights[:] *= 1 - rate * decay
+    else:
+        member.gradients[:] += decay * member.weights

@@ -10,4 +10,4 @@ def clip_factor(norm: float, max_grad_norm: float) -> float:
             "A gradient is NaN or infinite. Either the environment returned such a reward or observation, "
             "or training has diverged and needs a lower learning_rate."
         )
-    return min(max_grad_norm / (norm + 1e-6), 1.0)
+    return max_grad_norm / (norm + 1e-6) if norm > max_grad_norm else 1.0

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from sb3_explore.formulas.scalars import multiples
+
 _ZEROS = np.zeros(2**18, np.float32)
 
 
@@ -54,13 +56,13 @@ class _Weighted(Layer):
 
 
 class Linear(_Weighted):
-    def __init__(self, module: nn.Linear) -> None:
+    def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._transposed = self.weight.T
 
     def forward(self, x: np.ndarray) -> np.ndarray:
         y = x.dot(self._transposed)
-        y += self.bias
+        y += self.bias if len(y) == 1 else self.bias.repeat(len(y), 0)  # quicker than broadcasting
         return y
 
     def backward_to_weights(self, x: np.ndarray, gradient: np.ndarray) -> None:
@@ -70,6 +72,63 @@ class Linear(_Weighted):
     def backward(self, x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         self.backward_to_weights(x, gradient)
         return gradient.dot(self.weight)
+
+
+class LinearOnOneHot(Linear):
+    """A wide first layer. Where each row has at most one entry that is not zero, it looks that column up."""
+
+    _may_be_one_hot = True
+
+    def _hot_entries(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        if self._may_be_one_hot and len(x) > 1:
+            columns = x.argmax(axis=1)
+            values = x.take(multiples(x.shape[1], len(x)) + columns)
+            if np.count_nonzero(x != _zeros(x.shape)) == np.count_nonzero(values):
+                return columns, values[:, None]
+            self._may_be_one_hot = False
+        return None
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        self._input, self._hot = x, self._hot_entries(x)
+        if self._hot is None:
+            return super().forward(x)
+        columns, values = self._hot
+        return np.multiply(self.weight.take(columns, axis=1).T, values, order="C") + self.bias
+
+    def backward_to_weights(self, x: np.ndarray, gradient: np.ndarray) -> None:
+        hot = self._hot if self._input is x else None  # the layer may have predicted since
+        if hot is None or len(x) > len(self._transposed) // 2:
+            super().backward_to_weights(x, gradient)
+            return
+        columns, values = hot
+        self.weight_gradient.fill(0)
+        # Rows with the same column each write the sum over all of them.
+        self.weight_gradient[:, columns] = gradient.T.dot((columns[:, None] == columns) * values)
+        _ones(len(x)).dot(gradient, self.bias_gradient)
+
+
+class StackedLinear:
+    """The same linear layer of several MLPs. Each array has a first axis over the MLPs."""
+
+    def __init__(
+        self, weight: np.ndarray, weight_gradient: np.ndarray, bias: np.ndarray, bias_gradient: np.ndarray
+    ) -> None:
+        self._weight, self._weight_gradient = weight.reshape(*bias.shape, -1), weight_gradient.reshape(*bias.shape, -1)
+        self._transposed, self._bias, self._bias_gradient = self._weight.swapaxes(1, 2), bias[:, None], bias_gradient
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        y = x @ self._transposed
+        y += self._bias.repeat(y.shape[1], 1)
+        return y
+
+    def backward_to_weights(self, x: np.ndarray, gradient: np.ndarray) -> None:
+        np.matmul(gradient.swapaxes(1, 2), x, self._weight_gradient)
+        np.matmul(_ones(gradient.shape[1]), gradient, self._bias_gradient)
+
+    def backward(self, x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        self.backward_to_weights(x, gradient)
+        # With one output the product is an outer one, for which matmul has no quick way.
+        return gradient * self._weight if gradient.shape[2] == 1 else gradient @ self._weight
 
 
 class LayerNorm(_Weighted):

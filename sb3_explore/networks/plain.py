@@ -38,6 +38,11 @@ class Mlp(NamedTuple):
     def parameters(self) -> list[nn.Parameter]:
         return [*(parameter for layer in self.layers for parameter in layer.parameters()), *self.free_parameters]
 
+    def parameter_group(self) -> dict[str, Any]:
+        """Return the optimiser's group that holds every parameter, or an empty one."""
+        groups, parameters = self.optimizer.param_groups if self.optimizer else [], set(self.parameters())
+        return next((group for group in groups if parameters <= set(group["params"])), {})
+
 
 def is_plain(modules: Sequence[nn.Module], mlps: Sequence[Mlp]) -> bool:
     """Tell whether NumPy, running ``mlps``, would give just what torch gives for ``modules``."""
@@ -45,7 +50,7 @@ def is_plain(modules: Sequence[nn.Module], mlps: Sequence[Mlp]) -> bool:
     parameters = [parameter for mlp in mlps for parameter in mlp.parameters()]
     return (
         not any(_hook_tables(parts))
-        and not any(map(_has_replaced_method, parts))
+        and not any(map(has_replaced_method, parts))
         and all(tensor.is_cpu for tensor in _tensors(modules))
         and len(set(parameters)) == len(parameters)
         and all(map(_is_plain_mlp, mlps))
@@ -60,27 +65,29 @@ def _is_plain_mlp(mlp: Mlp) -> bool:
         and all(type(layer) in LAYERS and LAYERS[type(layer)].can_run(layer) for layer in mlp.layers)
         and all(type(parameter) is nn.Parameter and parameter.dtype == th.float32 for parameter in parameters)
         and sum(parameter.numel() for parameter in parameters) <= _MOST_WEIGHTS
-        and (mlp.optimizer is None or _is_plain_adam(mlp.optimizer, parameters))
+        and (mlp.optimizer is None or _is_plain_adam(mlp.optimizer, mlp.parameter_group(), parameters))
     )
 
 
-def _is_plain_adam(optimizer: th.optim.Optimizer, parameters: list[nn.Parameter]) -> bool:
-    if type(optimizer) not in (th.optim.Adam, th.optim.AdamW):
+def _is_plain_adam(optimizer: th.optim.Optimizer, group: dict[str, Any], parameters: list[nn.Parameter]) -> bool:
+    if type(optimizer) not in (th.optim.Adam, th.optim.AdamW) or not group:
         return False
-    groups = [group for group in optimizer.param_groups if set(parameters) <= set(group["params"])]
     steps = {float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in parameters}
     return (
-        len(groups) == len(steps) == 1
-        and not any(groups[0][option] for option in ("amsgrad", "maximize", "differentiable"))
+        len(steps) == 1
+        and group["eps"] > 0
+        and not any(group[option] for option in ("amsgrad", "maximize", "differentiable"))
         and not any(_step_hook_tables([optimizer]))
-        and not _has_replaced_method(optimizer)
+        and not has_replaced_method(optimizer)
         and all(p.requires_grad and not p.is_shared() and not any(_tensor_hooks(p)) for p in parameters)
     )
 
 
-def _has_replaced_method(owner: object) -> bool:
+def has_replaced_method(owner: object) -> bool:
+    """Tell whether someone has given this one object a method of its own."""
     is_compiled = getattr(owner, "_compiled_call_impl", None) is not None
-    return is_compiled or any(callable(getattr(type(owner), name, None)) for name in vars(owner))
+    replacements = (value for name, value in vars(owner).items() if callable(getattr(type(owner), name, None)))
+    return is_compiled or any(not getattr(value, "__module__", "").startswith("sb3_explore.") for value in replacements)
 
 
 def _hook_tables(parts: Iterable[nn.Module]) -> list[dict[Any, Any]]:
@@ -97,30 +104,34 @@ def _tensors(modules: Iterable[nn.Module]) -> list[th.Tensor]:
 
 
 class Watch:
-    """Notices a layer or tensor that was replaced, moved, frozen or hooked. A look takes a few microseconds."""
+    """Notices that some tables or tensors are no longer as they were. A look takes a microsecond or two."""
 
-    def __init__(self, modules: Sequence[nn.Module], optimizers: Sequence[th.optim.Optimizer]) -> None:
-        parts = [part for module in modules for part in module.modules()]
-        contents: list[dict[Any, Any]] = [
-            table for part in parts for table in (part._modules, part._parameters, part._buffers) if table
-        ]
-        for optimizer in optimizers:
-            contents += [vars(optimizer), optimizer.state, *optimizer.state.values()]
-        self._tables = [*_hook_tables(parts), *_step_hook_tables(optimizers), *contents, *map(vars, parts)]
-        self._tables += [optimizer.param_groups for optimizer in optimizers]  # type: ignore[misc]
-        self._contents = [table.values() for table in contents]
-        self._held = list(chain(*self._contents))
-        self._tensors = _tensors(modules)
-        self._trained = self._tensors if optimizers else []
-        self._state = self._look()
-
-    def _look(self) -> list[Any]:
-        return [
-            *map(len, self._tables),
-            *map(th.Tensor.data_ptr, self._tensors),
-            *map(_requires_grad, self._trained),
-            *map(any, map(_tensor_hooks, self._trained)),
-        ]
+    def __init__(self, sized: list[Any], held: list[dict[Any, Any]], look: Callable[[], list[Any]]) -> None:
+        self._sized, self._look = [*sized, *held], look
+        self._contents = [table.values() for table in held]
+        self._sizes, self._values, self._state = list(map(len, self._sized)), list(chain(*self._contents)), look()
 
     def has_changed(self) -> bool:
-        return self._look() != self._state or not all(map(is_, chain(*self._contents), self._held))
+        return not (
+            list(map(len, self._sized)) == self._sizes
+            and all(map(is_, chain(*self._contents), self._values))
+            and self._look() == self._state
+        )
+
+
+def watch_outputs(modules: Sequence[nn.Module]) -> Watch:
+    """Watch for a layer or tensor that is replaced, moved or hooked."""
+    parts, tensors = [part for module in modules for part in module.modules()], _tensors(modules)
+    held = [table for part in parts for table in (part._modules, part._parameters, part._buffers) if table]
+    return Watch([*_hook_tables(parts), *map(vars, parts)], held, lambda: list(map(th.Tensor.data_ptr, tensors)))
+
+
+def watch_training(modules: Sequence[nn.Module], optimizers: Sequence[th.optim.Optimizer]) -> Watch:
+    """Watch for a parameter that is frozen or hooked, and for an optimiser that is reset, loaded or hooked."""
+    parameters = [parameter for module in modules for parameter in module.parameters()]
+    sized = [*_step_hook_tables(optimizers), *(optimizer.param_groups for optimizer in optimizers)]
+    sized += [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
+    held: list[Any] = [
+        table for optimizer in optimizers for table in (vars(optimizer), optimizer.state, *optimizer.state.values())
+    ]
+    return Watch(sized, held, lambda: [*map(_requires_grad, parameters), *map(any, map(_tensor_hooks, parameters))])

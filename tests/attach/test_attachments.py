@@ -228,10 +228,9 @@ def test_callbacks_see_the_locals_that_they_see_under_stock_sb3(algorithm, stock
     train(algorithm, RND(), also=[ours])
     tiny(stock).learn(32, callback=theirs)
     assert ours.seen[0] == theirs.seen[0]
-    left_by_loops = {"idx", "done", "terminal_obs", "terminal_value"}
-    assert {name: x for name, x in theirs.seen[-1].items() if name not in left_by_loops}.items() <= ours.seen[
-        -1
-    ].items()
+    # SB3's inner loops leave the first four behind, and our rollout buffer is a subclass.
+    unlike = {"idx", "done", "terminal_obs", "terminal_value", "rollout_buffer"}
+    assert {name: x for name, x in theirs.seen[-1].items() if name not in unlike}.items() <= ours.seen[-1].items()
 
 
 @each_attachment
