@@ -322,7 +322,7 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         is_dict = isinstance(load_path_or_dict, dict)
         params = dict(load_path_or_dict if is_dict else load_from_zip_file(load_path_or_dict, False, device=device)[1])
         critic_weights, critic_optimizer = params.pop("bonus_critic", None), None
-        if "policy.optimizer" in params and "network" in params["policy.optimizer"]["param_groups"][0]:
+        if any("network" in group for group in params.get("policy.optimizer", {}).get("param_groups", ())):
             numbers = {parameter: number for number, parameter in enumerate(self.policy.parameters())}
             indices = {name: [numbers[p] for p in own] for name, own in parameters_by_network(self.policy).items()}
             split = migrations.split_ppo_optimizer(params["policy.optimizer"], indices)

@@ -57,6 +57,7 @@ class IntrinsicReward:
         self._first_row = 0  # in replay, of the steps that the recorder holds
         self._parts: list[Transitions] = []  # the steps that the bonus has yet to learn from
         self._rows = self._rows_in_a_part = 0
+        self._is_holding_back = False
         self._unseen_rewards: list[list[float]] = []
         self._scores = np.zeros(0)
         self._compared: Rewards | None = None
@@ -69,6 +70,7 @@ class IntrinsicReward:
             memory = self.bonus.make_memory(env.num_envs if isinstance(env, VecEnv) else 1)
             self.recorder = Recorder(env, observations, memory)
         self.recorder.open()
+        self.scale.begin_learn()
         self._normalizer: VecNormalize | None = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
         self._rows_in_a_part = max(_VALUES_IN_A_PART // flat_size(self.bonus.observation_space), 1)
         self._notes = None
@@ -130,6 +132,8 @@ class IntrinsicReward:
             ages = (windows.places - self._first_row * buffer.n_envs) % buffer.rewards.size
             if ages[ages.argmin()] < unnoted:
                 self.flush()
+        if self.bonus_coef is None and not replay.draws_uniformly(buffer):
+            self.scale.see_best_reward(float(rewards.max()))  # HER's agent reaches goals in hindsight first
         scores = self._score(replay.stored_steps(buffer, windows.places))
         return self._scaled(rewards, scores, windows.sum(scores), progress_remaining)
 
@@ -150,7 +154,7 @@ class IntrinsicReward:
         if self.bonus_coef is None:
             if self.training:
                 self._see_rewards()
-                self.scale.see_scores(size / len(scores))
+                self.scale.see_scores(size / len(scores), progress_remaining)
             self.coef = self.scale.coef
         elif callable(self.bonus_coef):
             # The last rollout can overshoot the budget, which would take a linear schedule below zero.
@@ -176,7 +180,8 @@ class IntrinsicReward:
 
         :param at_once: do not hold steps back, even if they are too few to change any score
         """
-        if not self._rows or (not at_once and self.steps_until_update > 0):
+        self._is_holding_back = not at_once and self.steps_until_update > 0
+        if self._is_holding_back or not self._rows:
             return
         self.flush()
         self._see_rewards()
@@ -188,7 +193,7 @@ class IntrinsicReward:
 
     def hand_over_held_steps(self) -> None:
         """Give the bonus the steps that :meth:`update` held back, so that they are saved with it."""
-        if self.steps_until_update > 0:
+        if self._is_holding_back and self.steps_until_update > 0:
             self.update(at_once=True)
 
     def compare(self, streams: Rewards) -> None:

@@ -25,6 +25,10 @@ from sb3_explore.core import Bonus, Observations
 from sb3_explore.core.transitions import as_row
 from sb3_explore.errors import UsageError, check_bool
 
+# A fifth of the usual. A wrapper cannot lower the learner's critic at the first reward, so what that critic has
+# learned to expect of the bonus must not dwarf a goal.
+_LEAST_BONUS_BEFORE_REWARD = 0.02
+
 
 class _StepRewards:
     """What both wrappers do: score each step as it happens, then learn from it."""
@@ -38,6 +42,7 @@ class _StepRewards:
             )
         self.bonus = bonus
         self.intrinsic_reward = self.payer = IntrinsicReward(bonus, bonus_coef, reward_coef)
+        self.intrinsic_reward.scale.least_bonus = _LEAST_BONUS_BEFORE_REWARD
         self.training = check_bool("training", training)
         self._allow_replay = check_bool("allow_replay", allow_replay)
 

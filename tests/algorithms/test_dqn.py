@@ -13,7 +13,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_explore import BonusDQN, CountBonus, ScaledExtractor, UsageError
+from sb3_explore import BonusDQN, CountBonus, ScaledExtractor, Transitions, UsageError
 from tests.toys import (
     PLANE,
     AtRolloutEnd,
@@ -184,3 +184,24 @@ def test_a_traced_network_follows_its_input():
 def test_bad_settings(kwargs, message):
     with pytest.raises(UsageError, match=message):
         tiny(BonusDQN, **kwargs)
+
+
+@pytest.mark.parametrize("disturb", [False, True], ids=["alone", "with a callback that moves the target"])
+def test_batches_prepared_ahead_have_the_targets_of_their_own_moment(disturb):
+    def descend(inputs, actions, targets):
+        buffer = model.replay_buffer
+        rows = [np.flatnonzero((buffer.observations[:, 0] == row).all(axis=1))[0] for row in inputs]
+        steps = Transitions(inputs, actions, buffer.next_observations[rows, 0])
+        values = model.q_net_target(th.tensor(steps.next_observations)).amax(dim=1).detach().numpy()
+        goes_on = 1 - buffer.dones[rows, 0] + buffer.timeouts[rows, 0]
+        expected = buffer.rewards[rows, 0] + 0.5 * model.bonus.score(steps) + 0.99 * goes_on * values
+        assert_allclose(targets, expected, atol=1e-4)
+        held.append(len(model._backends.lookahead._batches))
+        return BonusDQN._descend(model, inputs, actions, targets)
+
+    settings = {"buffer_size": 2000, "learning_starts": 1030, "train_freq": 4, "gradient_steps": 1}
+    model = tiny(BonusDQN, scripted_envs(ONE_ENV), bonus="rnd", bonus_coef=0.5, target_update_interval=50, **settings)
+    held, model._descend = [], descend
+    move = AtRolloutEnd(lambda model: model._n_updates % 7 or model.q_net_target.q_net[-1].bias.data.add_(1))
+    model.learn(1300, callback=move if disturb else None)
+    assert max(held) >= 4

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_explore import RND, BonusDQN, CountBonus, DualCriticPPO, EpisodicCount, UsageError
 from tests.toys import (
@@ -272,3 +272,41 @@ def test_a_bonus_reused_on_another_space_fails_before_any_step(algorithm):
     with pytest.raises(UsageError, match="observation space"):
         train(algorithm, bonus, env)
     assert not true_steps(env)
+
+
+class WithoutFinals(VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        step = self.venv.step_wait()
+        for info in step[3]:
+            info.pop("terminal_observation", None)
+        return step
+
+
+@each_attachment
+@pytest.mark.parametrize("normalize", [False, True])
+def test_with_no_final_observation_an_episode_ends_where_it_last_was(algorithm, normalize):
+    bonus, env = Probe(), WithoutFinals(scripted_envs())
+    train(algorithm, bonus, VecNormalize(env) if normalize else env)
+    truth = [step._replace(next_observation=step.observation) if step.done else step for step in true_steps(env)]
+    assert_sees_the_truth(bonus, table(truth))
+
+
+@each_attachment
+def test_learn_leaves_the_environment_as_it_found_it(algorithm):
+    env = VecNormalize(scripted_envs())
+    train(algorithm, "counts", env, also=[AtRolloutEnd(lambda model: None)])
+    assert "step_wait" not in vars(env.venv)
+
+
+@pytest.mark.parametrize("algorithm", [PPO, DQN])
+def test_a_clock_that_stands_still_changes_nothing(algorithm, monkeypatch):
+    monkeypatch.setattr("time.time_ns", lambda: 10**18)
+    model, callbacks = attach(algorithm, CountBonus(1))
+    for _ in range(3):
+        model.learn(16, callback=callbacks, reset_num_timesteps=False)
+    assert callbacks[0].bonus.counts.total() == 48
+    with pytest.raises(UsageError, match="one BonusCallback"):
+        model.learn(16, callback=callbacks * 2)

@@ -129,6 +129,7 @@ def test_a_trained_critic_is_left_alone_when_the_task_pays_from_the_start():
     assert_array_equal(weights(model.learn(48, callback=BonusCallback(Probe())).policy), before)
 
 
+@pytest.mark.slow
 def test_the_first_goal_is_not_taken_for_a_loss_of_income():
     env = make_vec_env("FrozenLake8x8-v1", 8, env_kwargs={"is_slippery": False})
     model = PPO("MlpPolicy", env, n_steps=256, seed=1, device="cpu").learn(22_000, callback=BonusCallback("noveld"))

@@ -1,4 +1,5 @@
 import pickle
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -193,3 +194,40 @@ def test_a_buffer_whose_rows_cannot_be_told_is_refused():
 
     with pytest.raises(UsageError, match="which rows Slicing sampled"):
         train(DQN, Probe(), replay_buffer_class=Slicing)
+
+
+def visit_factors(model):
+    """Return 1/√n for the n-th visit of its episode to each step's s′, from what the environments wrote down."""
+    columns = []
+    for steps in model.env.get_attr("steps"):
+        column, visited, last = [], [], None
+        for step in steps:
+            visited = visited if last and not last.done and last.next_observation is step.observation else [step[0]]
+            visited.append(step.next_observation)
+            column.append(sum(np.array_equal(seen, visited[-1]) for seen in visited) ** -0.5)
+            last = step
+        columns.append(column)
+    return np.transpose(columns)
+
+
+@pytest.mark.parametrize("algorithm", BOTH)
+@pytest.mark.parametrize("before", [None, EpisodicCount(), "went on alone"], ids=["stock", "another bonus", "gap"])
+def test_rows_collected_without_this_bonus_get_their_true_episodic_factors(algorithm, before, tmp_path):
+    env = scripted_envs([[(9, True), (5, False)], [(30, True)]], space=spaces.MultiBinary(2))
+    earlier = EpisodicCount(first_visit_only=False) if isinstance(before, str) else deepcopy(before)
+    source = tiny(DQN, env).learn(32, callback=earlier and BonusCallback(earlier))
+    source.learn(32, reset_num_timesteps=False).save_replay_buffer(tmp_path / "replay")
+    fresh = scripted_envs(space=spaces.MultiBinary(2))
+    model, callbacks = attach(algorithm, EpisodicCount(first_visit_only=False), fresh)
+    model.load_replay_buffer(tmp_path / "replay")
+    model.learn(16, callback=callbacks)
+    assert_allclose(model.replay_buffer.episodic_factors[:40], [*visit_factors(source), *visit_factors(model)], 1e-6)
+
+
+def test_a_full_buffer_is_read_from_its_oldest_row():
+    env = scripted_envs([[(4, True)]], space=spaces.Discrete(1))
+    model = tiny(BonusDQN, env, buffer_size=10).learn(16)
+    model.bonus = EpisodicCount(first_visit_only=False)
+    model.train(1, 8)
+    # The rows hold steps 10 to 15, then 6 to 9. The oldest episode counts from step 6.
+    assert_allclose(model.replay_buffer.episodic_factors.ravel() ** -2, [4, 5, 2, 3, 4, 5, 2, 3, 2, 3], rtol=1e-5)

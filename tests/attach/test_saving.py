@@ -104,6 +104,7 @@ def test_a_bonus_class_made_in_a_script_travels_with_the_model(algorithm, path):
     assert resume(algorithm, path, None).bonus.steps == 148
 
 
+@pytest.mark.slow
 def test_a_stock_models_zip_loads_and_saves_where_this_package_is_missing(path):
     train(DQN, small_rnd() * Minimal()).save(path)
     script = (
@@ -216,3 +217,42 @@ def test_a_bonus_that_cannot_be_read_is_an_error_and_not_a_warning(algorithm, pa
     model.save(path)
     with pytest.raises(UsageError, match="damaged"):
         resume(algorithm, path, Minimal())
+
+
+@pytest.mark.parametrize("algorithm", OWN)
+@pytest.mark.parametrize("as_custom_objects", [False, True])
+def test_what_is_passed_to_load_wins(algorithm, as_custom_objects, path):
+    def load(**given):
+        given = {"custom_objects": given} if as_custom_objects else given
+        return algorithm.load(path, envs_for(algorithm), **given).learn(16)
+
+    train(algorithm, CountBonus(1), bonus_coef=0.25).save(path)
+    assert load().bonus.counts.total() == load(bonus="counts", bonus_kwargs={"bins": 1}).bonus.counts.total() == 48
+    without = load(bonus=None)
+    assert (without.bonus, "bonus/coef" in without.logger.name_to_value) == (None, False)
+    assert load(bonus=Minimal).bonus.steps == 16
+    finer = load(bonus_kwargs={"bins": 2}).bonus
+    assert (finer.bins, finer.counts.total()) == (2, 16)
+    coefs = [load(bonus_coef=coef).logger.name_to_value["bonus/coef"] for coef in (2.0, None)]
+    assert coefs[0] == 2 and coefs[1] not in (0.25, 2)
+
+
+def test_another_bonus_gets_a_fresh_critic(path):
+    train(DualCriticPPO, "counts").save(path)
+    assert DualCriticPPO.load(path).bonus_critic.value_net[-1].weight.any()
+    assert not DualCriticPPO.load(path, bonus="rnd").bonus_critic.value_net[-1].weight.any()
+
+
+def test_only_the_users_factor_of_a_product_is_pickled():
+    state = bytes(train(PPO, Minimal() * small_rnd()).bonus_state)
+    assert b"sb3_explore.features" not in state and b"sb3_explore.networks" not in state
+
+
+def test_steps_that_wait_for_a_full_minibatch_are_saved_with_the_bonus(tmp_path):
+    train(BonusDQN, RND(batch_size=64), None, 48, [CheckpointCallback(20, tmp_path)])
+    assert BonusDQN.load(tmp_path / "rl_model_40_steps.zip").bonus.steps_until_change == 64 - 38
+
+
+def test_a_save_in_the_middle_of_ppos_rollout_takes_no_steps_from_it(tmp_path):
+    model = train(DualCriticPPO, RND(batch_size=64), None, 32, [CheckpointCallback(3, tmp_path)])
+    assert model.bonus.steps_until_change == 32

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from stable_baselines3 import A2C
+from stable_baselines3 import A2C, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_explore import Bonus, BonusCallback, VecBonusWrapper
+from sb3_explore import Bonus, BonusCallback, BonusDQN, DualCriticPPO, VecBonusWrapper
 from sb3_explore.attach.scale import AutoScale
 
 
@@ -157,3 +158,64 @@ def test_the_kind_of_task_is_saved():
     bonus = bonus_beside(STREAMS["costs of effort"], scale)
     loaded.load_state_dict(scale.state_dict())
     assert bonus_beside(STREAMS["smooth costs"], loaded) == pytest.approx(bonus)
+
+
+def steps_with(rewards):
+    """Return 5,000 steps that cost 1, apart from those given by their number."""
+    return [rewards.get(step, -1.0) for step in range(5000)]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "ends"),
+    [
+        (steps_with(dict.fromkeys(range(4, 5000, 5), 0.0)), range(4, 5000, 5)),
+        (steps_with(dict.fromkeys([40, 41, 42], 0.0)), ()),
+        (steps_with({}), [4500]),
+        (steps_with(dict.fromkeys(range(0, 5000, 10), -100.0)), [4501]),
+    ],
+    ids=["a free last step", "a goal that does not end it", "a late end", "penalties on the way"],
+)
+@pytest.mark.parametrize("unit", [1, 1000])
+def test_once_a_goal_is_reached_the_bonus_is_far_below_the_cost_of_a_step(rewards, ends, unit):
+    scale, loaded = AutoScale(), AutoScale()
+    assert 0 < bonus_beside(unit * np.array(rewards), scale, ends=ends) <= 0.1 * unit
+    loaded.load_state_dict(scale.state_dict())
+    assert bonus_beside(unit * np.array(steps_with({})), loaded) == pytest.approx(scale.coef, rel=0.2)
+
+
+def test_an_end_that_is_punished_is_no_goal():
+    assert bonus_beside(steps_with({4500: -1.5}), ends=[4500]) > 1
+
+
+@pytest.mark.parametrize(("name", "gives_way"), [("costs of effort", True), ("rare rewards", False), (None, False)])
+def test_the_bonus_gives_way_late_in_a_learn_where_costs_are_all_there_is(name, gives_way):
+    scale, coefs = AutoScale(), []
+    bonus_beside(rewards := STREAMS.get(name, steps_with({})), scale)
+    for progress_remaining in (0.9, 0.7, 0.1):
+        scale.see_rewards([[float(reward)] for reward in rewards], 1.0)
+        scale.see_scores(1.0, progress_remaining)
+        coefs.append(scale.coef)
+    assert coefs == pytest.approx([coefs[0], coefs[0], coefs[0] / (1000 if gives_way else 1)])
+    scale.begin_learn()
+    for progress_remaining in (0.5, 0.0):
+        scale.see_rewards([[-1.0]] * 100, 1.0)
+        scale.see_scores(1.0, progress_remaining)
+    assert scale.coef == coefs[0]
+
+
+def bit_flipping_success(model, steps):
+    return np.mean(model.learn(steps).ep_success_buffer)
+
+
+@pytest.mark.slow
+def test_the_default_does_not_keep_ppo_from_a_goal():
+    env = make_vec_env(lambda: BitFlippingEnv(4), 8)
+    model = DualCriticPPO("MultiInputPolicy", env, bonus="noveld", n_steps=256, seed=0, device="cpu")
+    assert bit_flipping_success(model, 24_000) >= 0.8
+
+
+@pytest.mark.slow
+def test_the_default_does_not_keep_her_from_a_goal():
+    settings = {"learning_rate": 2e-3, "train_freq": 1, "target_update_interval": 100, "buffer_size": 5000}
+    settings |= {"replay_buffer_class": HerReplayBuffer, "bonus": "noveld", "seed": 0, "device": "cpu"}
+    assert bit_flipping_success(BonusDQN("MultiInputPolicy", BitFlippingEnv(10), **settings), 3000) >= 0.8

@@ -1,3 +1,4 @@
+from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
@@ -6,10 +7,13 @@ import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env as gymnasium_check
 from numpy.testing import assert_allclose, assert_array_equal
-from stable_baselines3 import PPO
+from sb3_contrib import QRDQN
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_checker import check_env as sb3_check
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
 
 from sb3_explore import RND, BonusWrapper, CountBonus, EpisodicCount, UsageError, VecBonusWrapper
 from tests.toys import ATTACHED, FORCES, Probe, Scripted, probe_scores, scripted_envs, table, tiny, train, true_steps
@@ -158,3 +162,59 @@ def test_other_attachments_refuse_a_wrapped_environment(wrap, algorithm):
 def test_bad_input(make, message):
     with pytest.raises(UsageError, match=message):
         make()
+
+
+def counted(**kwargs):
+    return BonusWrapper(Scripted(), "counts", **kwargs)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda method: Monitor(counted()),
+        lambda method: gym.wrappers.RecordEpisodeStatistics(counted()),
+        lambda method: make_vec_env(counted),
+        lambda method: VecMonitor(DummyVecEnv([counted])),
+        lambda method: VecMonitor(VecNormalize(vectorised("counts"))),
+        lambda method: SubprocVecEnv([lambda: Monitor(counted())], method),
+        lambda method: VecMonitor(SubprocVecEnv([counted], method)),
+    ],
+)
+def test_a_monitor_outside_a_wrapper_is_refused(make, subprocess_method):
+    with closing(make(subprocess_method)) as env, pytest.raises(UsageError, match="wrapper_class=BonusWrapper"):
+        env.reset()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("algorithm", [DQN, QRDQN])
+@pytest.mark.parametrize("how", ["single", "vectorised", "subprocess"])
+def test_an_off_policy_algorithm_is_refused_before_its_first_step(algorithm, how, subprocess_method):
+    wrap = {"single": single, "vectorised": vectorised}.get(how)
+    with closing(wrap("counts") if wrap else SubprocVecEnv([counted], subprocess_method)) as env:
+        model = tiny(algorithm, env)
+        with pytest.raises(UsageError, match=f"{algorithm.__name__} would store.*BonusCallback"):
+            model.learn(16)
+        assert model.num_timesteps == 0
+        assert tiny(PPO, env).learn(8).num_timesteps == 8
+
+
+@both_wrappers
+@pytest.mark.parametrize("kwargs", [{"training": False}, {"allow_replay": True}])
+def test_replay_may_hold_a_bonus_that_is_frozen_or_that_the_user_wants_there(wrap, kwargs):
+    env = wrap("counts", 1.0, env=Scripted(space=ONE_CELL, reward=0), **kwargs)
+    assert tiny(DQN, env).learn(8).replay_buffer.rewards[0] == 1
+
+
+def test_an_off_policy_algorithm_may_be_evaluated_on_a_wrapped_environment():
+    evaluation = EvalCallback(single("counts", env=Scripted(reward=1.0)), n_eval_episodes=2, eval_freq=8, verbose=0)
+    tiny(DQN).learn(16, callback=evaluation)
+    assert evaluation.last_mean_reward == 3.5
+
+
+def test_closing_the_wrapper_leaves_vec_normalize_as_it_was():
+    normalizer = VecNormalize(base := scripted_envs())
+    play(env := VecBonusWrapper(normalizer, "counts"), 1)
+    env.close()
+    assert normalizer.venv is base
+    assert "step_wait" not in vars(base)

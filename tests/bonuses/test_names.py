@@ -3,6 +3,8 @@ import pytest
 from sb3_explore import E3B, RND, CoinFlip, CountBonus, Product, SimHash, UsageError, make_bonus
 from sb3_explore.bonuses import BONUSES
 from sb3_explore.bonuses.names import canonical_name
+from sb3_explore.lookup import keywords
+from tests.bonuses.steps import noise, ready
 
 
 @pytest.mark.parametrize(
@@ -67,3 +69,35 @@ def test_a_product_takes_keywords_by_factor():
 def test_bad_input_is_named(bonus, kwargs, message):
     with pytest.raises(UsageError, match=message):
         make_bonus(bonus, kwargs)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [
+        ("e3b", {"feature_dim": 100_000}),
+        ("ngu", {"memory_size": 10**9}),
+        ("rnd", {"output_dim": 10**9}),
+        ("noveld", {"net_arch": [10**7]}),
+        ("icm", {"batch_size": 10**10}),
+        ("disagreement", {"n_models": 10**8}),
+        ("re3", {"buffer_size": 10**12}),
+        ("coin_flip", {"n_flips": 10**9}),
+        ("coin_flip", {"replay_ratio": 10**9}),
+        ("simhash", {"bits": 10**12}),
+        ("noveld", {"episodic": "no"}),
+        ("episodic_count", {"first_visit_only": "false"}),
+    ],
+    ids=str,
+)
+def test_an_absurd_size_or_a_word_for_a_boolean_is_refused_by_name(name, kwargs):
+    with pytest.raises(UsageError, match=next(iter(kwargs))):
+        ready(make_bonus(name, kwargs))
+
+
+@pytest.mark.parametrize("name", BONUSES)
+def test_a_count_may_be_written_as_a_float(name):
+    counts = {key: x for key, p in keywords(BONUSES[name]).items() if type(x := p.default) is int}
+    bonuses = [ready(make_bonus(name, {key: kind(x) for key, x in counts.items()})) for kind in (int, float)]
+    for bonus in bonuses:
+        bonus.update(noise(70, seed=0))
+    assert bonuses[0].score(noise(5, seed=1)).tolist() == bonuses[1].score(noise(5, seed=1)).tolist()

@@ -7,9 +7,19 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3 import SAC
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 
-from sb3_explore import RND, CountBonus, DualCriticPPO, EpisodicCount, GridExtractor, ScaledExtractor, UsageError
+from sb3_explore import (
+    RND,
+    CountBonus,
+    DualCriticPPO,
+    EpisodicCount,
+    GridExtractor,
+    NovelD,
+    ScaledExtractor,
+    UsageError,
+)
 from sb3_explore.features.inputs import Inputs
 from sb3_explore.features.spaces import Selection
+from tests.bonuses.steps import episode
 from tests.toys import ATTACHED, CHOICES, FORCES, PLANE, TinyGrid, scripted_envs, states, train
 
 PICTURE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
@@ -167,3 +177,37 @@ def test_select_picks_what_counts_as_novel(make, space, observations, select, is
 def test_bad_selections(space, select, message):
     with pytest.raises(UsageError, match=message):
         CountBonus(select=select).setup(space, CHOICES)
+
+
+def moving_marker(shape, dtype=np.uint8):
+    """Five grids of small codes, in which one code moves along."""
+    grids = np.ones((5, np.prod(shape)), dtype)
+    grids[range(5), range(5)] = 10
+    return grids.reshape(5, *shape)
+
+
+@pytest.mark.parametrize("bins", [4, 20])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((13, 13, 3), np.uint8), ((3, 50, 50), np.uint8), ((20, 20), np.uint8), ((768,), np.int64)]
+)
+def test_codes_are_told_apart_in_a_grid_of_any_size(shape, dtype, bins):
+    grids, space = moving_marker(shape, dtype), spaces.Box(0, 255, shape, dtype)
+    counts, noveld = CountBonus(bins), NovelD(bins=bins, alpha=0)
+    for bonus in counts, noveld:
+        bonus.setup(space, CHOICES)
+    counts.update(states(grids[[0, 0, 0, 0, 1]]))
+    assert counts.visits(states(grids)).tolist() == [4, 1, 0, 0, 0]
+    assert (noveld.score(episode(noveld, grids[[0, 1, 2, 1, 3]])) > 0).tolist() == [True, True, False, True]
+
+
+def test_a_picture_is_still_cut_into_bins_and_so_are_bytes_with_bounds():
+    grids = moving_marker((16, 16, 3))
+    for bonus, batch in (CountBonus(), grids + 128), (CountBonus(bounds=(0, 255)), grids):
+        bonus.setup(spaces.Box(0, 255, (16, 16, 3), np.uint8), CHOICES)
+        bonus.update(states(batch))
+        assert len(bonus.counts) == 1
+
+
+def test_a_network_gets_codes_stretched_and_brightness_as_it_is():
+    inputs = Inputs(Selection(spaces.Box(0, 255, (2,), np.uint8)))
+    assert_allclose(inputs(np.uint8([[0, 10], [0, 255]])), [[-1, 160 / 127.5 - 1], [-1, 1]], atol=1e-6)
