@@ -64,16 +64,23 @@ __all__ = [
     "make_bonus",
 ]
 
-# Lowest first. A name loads on first use, so that the command line starts without torch.
-_LAYERS = ("errors", "core", "features", "bonuses", "testing", "attach", "algorithms", "experiments")
+# A name loads on first use, so that the command line starts without torch.
+_NAMES_BY_MODULE = {
+    "algorithms": ("BonusDQN", "DualCriticPPO"),
+    "attach": ("BonusCallback", "BonusWrapper", "VecBonusWrapper"),
+    "core": ("Bonus", "EpisodeMemory", "Product", "Transitions"),
+    "errors": ("UsageError",),
+    "experiments": ("FigureCallback", "from_preset"),
+    "features": ("GridExtractor", "ScaledExtractor"),
+    "testing": ("check_bonus",),
+}
+_MODULES = dict.fromkeys(__all__, "bonuses") | {n: module for module, names in _NAMES_BY_MODULE.items() for n in names}
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for layer in _LAYERS:
-            if found := getattr(import_module(f"{__name__}.{layer}"), name, None):
-                return found
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

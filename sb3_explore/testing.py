@@ -177,7 +177,7 @@ class _Trial:
         self.require(_close(together, np.hstack(apart)), "each environment has its own memory", finding)
         memory = self.memory(1)
         first, again = (self.play(memory, rows[:1, :1]) for _ in range(2))
-        self.require(_close(first, again), "begin forgets the last episode", "the same first step pays differently")
+        self.require(_close(first, again), "begin forgets the last episode", "the same first step scores differently")
         self.require(_equal(scores, self.scores(self.trained)), "only update learns", "its memory moved a score")
 
     def memory(self, n_envs: int) -> EpisodeMemory:

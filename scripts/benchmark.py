@@ -5,81 +5,107 @@ turns of CPU time, so that a busy machine slows all of them alike.
 """
 
 import argparse
-import multiprocessing
 import os
-import platform
-import resource
-import time
-from contextlib import ExitStack
-from multiprocessing.connection import Connection
-from statistics import median
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
 
 os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
 
-from benchmarks import contestants, to_policy, whole_command
+from benchmarks import to_policy, whole_command
+from benchmarks.contestants import Entry
+from benchmarks.race import player, race
+from benchmarks.tasks import INPUTS, SHAPES
 
-PROCESSES = multiprocessing.get_context("spawn")
-TURNS = 7
-OURS = ("ours, no bonus", "ours, counts", "ours, RND", "callback, counts", "callback, RND")
-
-
-def serve(connection: Connection, workload: str, name: str, changes: dict[str, Any]) -> None:
-    model, callback, steps = contestants.make(workload, name, changes)
-    while connection.recv():
-        before, started = model.num_timesteps, time.process_time()
-        model.learn(steps, callback=callback, reset_num_timesteps=False)
-        rate = (model.num_timesteps - before) / (time.process_time() - started)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if platform.system() == "Darwin" else 2**10)
-        connection.send((rate, peak))
+INTERFACES = {
+    "`BonusDQN`": ("DQN", "ours"),
+    "`DualCriticPPO`": ("PPO", "ours"),
+    "callback, DQN": ("DQN", "callback"),
+    "callback, PPO": ("PPO", "callback"),
+    "`BonusWrapper`": ("PPO", "BonusWrapper"),
+    "`VecBonusWrapper`": ("PPO", "VecBonusWrapper"),
+}
 
 
-def race(title: str, entries: dict[str, tuple[str, str, dict[str, Any]]]) -> None:
-    """Print each entry's steps a second and peak memory, and their ratios to the first entry's."""
-    turns: dict[str, list[tuple[float, float]]] = {label: [] for label in entries}
-    with ExitStack() as stack:
-        connections = {}
-        for label, entry in entries.items():
-            connections[label], theirs = PROCESSES.Pipe()
-            process = PROCESSES.Process(target=serve, args=(theirs, *entry), daemon=True)
-            process.start()
-            theirs.close()
-            stack.callback(process.join)
-            stack.callback(connections[label].send, False)
-        for _ in range(1 + TURNS):  # the first fills replay and compiles, and does not count
-            for label, connection in connections.items():
-                connection.send(True)
-                turns[label].append(connection.recv())
-    first = next(iter(turns.values()))
-    print(f"\n| {title} | steps a second | ratio | peak MiB | ratio |\n|---|--:|--:|--:|--:|")
-    for label, own in turns.items():
-        ratio = median(rate / other for (rate, _), (other, _) in zip(own[1:], first[1:], strict=True))
-        rate, peak = median(rate for rate, _ in own[1:]), own[-1][1]
-        print(f"| {label} | {rate:,.0f} | {ratio:.2f} | {peak:.0f} | {peak / first[-1][1]:.2f} |", flush=True)
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def speed() -> None:
-    for workload in contestants.WORKLOADS:
-        peers = () if "defaults" in workload else ("SBX", "SB3 with RLeXplore's RND")
-        race(workload, {name: (workload, name, {}) for name in ("stock SB3", *peers, *OURS)})
+def print_header(title: str, columns: Iterable[str]) -> None:
+    print()
+    print_row(title, *(columns := list(columns)))
+    print("|---|" + "--:|" * len(columns))
 
 
-def scaling() -> None:
-    changes = {
-        "DQN": {"10 times the steps before": {"head_start": 10}, "10 times the replay": {"buffer_size": 10**6}},
-        "PPO": {"10 times the steps before": {"head_start": 10}},
-    }
-    for workload, n_envs in (("DQN", 1), ("PPO", 16)):
-        more_envs = {"n_envs": 10 * n_envs} | ({"gradient_steps": 80} if workload == "DQN" else {})
-        variants = {"as above": {}} | changes[workload] | {"10 times the environments": more_envs}
-        race(f"{workload}, ours with RND", {label: (workload, "ours, RND", v) for label, v in variants.items()})
+def shapes(args: argparse.Namespace) -> None:
+    """Our algorithms with a bonus, beside the peers with none."""
+    for algorithm in ("PPO", "DQN"):
+        print_header(algorithm, ["stock", "SBX", "ours", "over stock", "over the fastest peer", "memory over stock"])
+        for name, task in SHAPES.items():
+            if algorithm not in task.algorithms:
+                continue
+            has_sbx = task.policy == "MlpPolicy" and "one-hot" not in name
+            kinds = ["stock", *["SBX"] * has_sbx, "ours"]
+            results = race({kind: Entry(task, algorithm, kind, task.bonus) for kind in kinds})
+            ours, stock = results.pop("ours"), results["stock"]
+            rates = [f"{result.rate:,.0f}" if result else "" for result in (stock, results.get("SBX"), ours)]
+            ratios = ours.over(stock), min(map(ours.over, results.values()))
+            print_row(name, *rates, *(f"{ratio:.1f}" for ratio in ratios), f"{ours.peak_mib / stock.peak_mib:.2f}")
 
 
-SECTIONS = {"speed": speed, "scaling": scaling, "policy": to_policy.report, "command": whole_command.report}
+def bonuses(args: argparse.Namespace) -> None:
+    """Each bonus through each interface: steps a second, and the ratio to stock SB3 with none, or to the baseline."""
+    from sb3_explore.bonuses import BONUSES
+
+    with player() as ours, player(args.baseline) as other:
+        for name, task in INPUTS.items():
+            print_header(name, INTERFACES)
+            for bonus in BONUSES:
+                cells = []
+                for algorithm, kind in INTERFACES.values():
+                    entries = {"ours": (entry := Entry(task, algorithm, kind, bonus))}
+                    if args.baseline or not kind.endswith("Wrapper"):
+                        entries["other"] = entry if args.baseline else replace(entry, kind="stock")
+                    own, *rest = race(entries, {"ours": ours, "other": other}).values()
+                    cells.append(f"{own.rate:,.0f}" + "".join(f" ({own.over(result):.2f})" for result in rest))
+                print_row(f"`{bonus}`", *cells)
+
+
+def rnd(args: argparse.Namespace) -> None:
+    """RND by each route that SB3's users have, beside stock SB3 with no bonus."""
+    labels = {"stock": "stock, no bonus", "RLeXplore": "RLeXplore", "callback": "`BonusCallback`", "ours": "our class"}
+    for algorithm in ("PPO", "DQN"):
+        compare(
+            f"RND, {algorithm}",
+            {label: Entry(SHAPES["MountainCar"], algorithm, kind, "rnd") for kind, label in labels.items()},
+        )
+
+
+def scaling(args: argparse.Namespace) -> None:
+    task = SHAPES["MountainCar"]
+    for algorithm in ("PPO", "DQN"):
+        entry = Entry(task, algorithm, "ours", task.bonus, {"buffer_size": 100_000} if algorithm == "DQN" else {}, 5)
+        larger = {"buffer_size": 1_000_000} if algorithm == "DQN" else {"n_steps": 20_480}
+        entries = {"as above": entry, "10 times the steps before": replace(entry, head_start=50)}
+        compare(f"{algorithm}, ours", entries | {"10 times the buffer": replace(entry, settings=larger)})
+
+
+def compare(title: str, entries: dict[str, Entry]) -> None:
+    results = race(entries)
+    first = next(iter(results.values()))
+    print_header(title, ["steps a second", "ratio", "peak MiB", "ratio"])
+    for label, own in results.items():
+        memory = f"{own.peak_mib:.0f}", f"{own.peak_mib / first.peak_mib:.2f}"
+        print_row(label, f"{own.rate:,.0f}", f"{own.over(first):.2f}", *memory)
+
+
+SECTIONS = {"shapes": shapes, "bonuses": bonuses, "rnd": rnd, "scaling": scaling}
+SECTIONS |= {"policy": lambda _: to_policy.report(), "command": lambda _: whole_command.report()}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all if left out")
-    for section in parser.parse_args().sections or SECTIONS:
-        SECTIONS[section]()
+    parser.add_argument("--baseline", metavar="DIR", help="another checkout, which the bonuses are timed beside")
+    args = parser.parse_args()
+    for section in args.sections or SECTIONS:
+        SECTIONS[section](args)

@@ -187,10 +187,10 @@ def tiny(algorithm, env=None, **kwargs):
 
 def attach(algorithm, bonus, env=None, bonus_coef=0.5, reward_coef=1.0, **kwargs):
     """Return a tiny model and the callbacks that give it ``bonus``."""
-    paying = {"bonus": bonus, "bonus_coef": bonus_coef, "reward_coef": reward_coef}
+    keywords = {"bonus": bonus, "bonus_coef": bonus_coef, "reward_coef": reward_coef}
     if algorithm in OWN:
-        return tiny(algorithm, env, **paying, **kwargs), []
-    return tiny(algorithm, env, **kwargs), [BonusCallback(**paying)]
+        return tiny(algorithm, env, **keywords, **kwargs), []
+    return tiny(algorithm, env, **kwargs), [BonusCallback(**keywords)]
 
 
 def train(algorithm, bonus, env=None, steps=32, also=(), **kwargs):
@@ -259,8 +259,8 @@ def reference_window(venv, observation, n_steps):
 
 
 def reference_reward(window, gamma, bonus_coef, reward_coef=1.0):
-    paid = reward_coef * np.array([step.reward for step in window]) + bonus_coef * probe_scores(window)
-    return sum(gamma**k * reward for k, reward in enumerate(paid))
+    weighted = reward_coef * np.array([step.reward for step in window]) + bonus_coef * probe_scores(window)
+    return sum(gamma**k * reward for k, reward in enumerate(weighted))
 
 
 def value_of(critic):

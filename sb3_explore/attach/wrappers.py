@@ -41,6 +41,7 @@ class _StepRewards:
                 "A wrapper cannot follow a bonus_coef schedule: it does not know the progress of training."
             )
         self.bonus = bonus
+        # The docs of 0.1.0 call it payer.
         self.intrinsic_reward = self.payer = IntrinsicReward(bonus, bonus_coef, reward_coef)
         self.intrinsic_reward.scale.least_bonus = _LEAST_BONUS_BEFORE_REWARD
         self.training = check_bool("training", training)

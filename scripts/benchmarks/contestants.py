@@ -1,64 +1,86 @@
-"""The learners that race, at equal settings on MountainCar."""
+"""The learners that race. Each is a function that plays one turn and returns how many steps it took."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-ENV = "MountainCar-v0"
-# The shapes of the presets' loops, with only what every peer offers; and then SB3's own defaults.
-WORKLOADS: dict[str, dict[str, Any]] = {
-    "DQN": {
-        "learning_rate": 6e-3,
-        "batch_size": 64,
-        "train_freq": 32,
-        "gradient_steps": 8,
-        "n_steps": 3,
-        "tau": 0.25,
-        "target_update_interval": 32,
-        "buffer_size": 100_000,
-        "exploration_initial_eps": 0.005,
-        "exploration_final_eps": 0.005,
-    },
-    "PPO": {"n_envs": 16, "n_steps": 32, "batch_size": 128, "n_epochs": 10, "ent_coef": 0.01},
-    "DQN, SB3's defaults": {"exploration_initial_eps": 0.05},
-    "PPO, SB3's defaults": {},
-}
-STEPS_A_TURN = {"DQN": 960, "PPO": 2048}
+import gymnasium as gym
+import numpy as np
+
+from benchmarks.tasks import Task
 
 
-def make(workload: str, name: str, changes: dict[str, Any]) -> tuple[Any, Any, int]:
-    """Return a model, its callback, and the steps of one turn."""
+@dataclass(frozen=True)
+class Entry:
+    """:param kind: "stock", "SBX", "RLeXplore", "ours", "callback", "BonusWrapper" or "VecBonusWrapper" """
+
+    task: Task
+    algorithm: str
+    kind: str
+    bonus: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    #: Turns played before the timing starts.
+    head_start: int = 1
+
+
+def make(entry: Entry) -> Callable[[], int]:
+    play = _wrapper(entry) if entry.kind.endswith("Wrapper") else _learner(entry)
+    for _ in range(entry.head_start):  # this also fills replay, and lets JAX compile
+        play()
+    return play
+
+
+def _envs(task: Task, n_envs: int) -> Any:
     from stable_baselines3.common.env_util import make_vec_env
-    from torch import nn
 
-    algorithm, settings = workload[:3], WORKLOADS[workload] | changes
-    n_envs = settings.pop("n_envs", 1)
-    env = make_vec_env(ENV, n_envs) if n_envs > 1 else ENV
-    head_start = settings.pop("head_start", 0)
-    settings |= {"seed": 0, "device": "cpu", "policy_kwargs": {"net_arch": [64, 64]}}
-    bonus = {"counts": "tabular", "RND": "rnd"}.get(name.partition(", ")[2])
-    callback = None
-    if workload == "PPO":
-        settings["policy_kwargs"]["activation_fn"] = import_module("jax.nn").relu if name == "SBX" else nn.ReLU
-    if name == "SBX":
-        import sbx
+    return make_vec_env(lambda: gym.make(task.env, **task.env_kwargs), n_envs, seed=0)
 
-        model = getattr(sbx, algorithm)("MlpPolicy", env, **settings)
-    elif name.startswith("ours"):
-        from sb3_explore import BonusDQN, DualCriticPPO
 
-        model = {"DQN": BonusDQN, "PPO": DualCriticPPO}[algorithm]("MlpPolicy", env, bonus=bonus, **settings)
+def _learner(entry: Entry) -> Callable[[], int]:
+    task, algorithm, callback = entry.task, entry.algorithm, None
+    settings = {"seed": 0, "device": "cpu", **(task.dqn if algorithm == "DQN" else task.ppo), **entry.settings}
+    # SBX's default networks are wider than SB3's.
+    if task.policy != "CnnPolicy":
+        settings["policy_kwargs"] = {"net_arch": task.net_arch or [64, 64]}
+    cls = getattr(import_module("sbx" if entry.kind == "SBX" else "stable_baselines3"), algorithm)
+    policy: Any = task.policy
+    if policy == "custom":
+        policy = type("CustomPolicy", (cls.policy_aliases["MlpPolicy"],), {})
+        settings["policy_kwargs"]["activation_fn"] = import_module("torch.nn").SiLU
+    if entry.kind == "ours":
+        cls = getattr(import_module("sb3_explore"), {"DQN": "BonusDQN", "PPO": "DualCriticPPO"}[algorithm])
+        settings["bonus"] = entry.bonus
+    elif entry.kind == "callback":
+        callback = import_module("sb3_explore").BonusCallback(entry.bonus)
+    elif entry.kind == "RLeXplore":
+        callback = import_module("benchmarks.rlexplore").RLeXploreRND(_envs(task, task.n_envs))
+    model = cls(policy, _envs(task, task.n_envs), **settings)
+
+    def play() -> int:
+        before = model.num_timesteps
+        model.learn(task.steps, callback=callback, reset_num_timesteps=False)
+        return model.num_timesteps - before
+
+    return play
+
+
+def _wrapper(entry: Entry) -> Callable[[], int]:
+    """Random play with no learner, so that the wrapper is most of what is timed."""
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    from sb3_explore import BonusWrapper, VecBonusWrapper
+
+    task, rng = entry.task, np.random.default_rng(0)
+    if entry.kind == "BonusWrapper":
+        venv: Any = DummyVecEnv([lambda: BonusWrapper(gym.make(task.env, **task.env_kwargs), entry.bonus)])
     else:
-        import stable_baselines3
+        venv = VecBonusWrapper(_envs(task, 8), entry.bonus)
+    venv.reset()
 
-        model = getattr(stable_baselines3, algorithm)("MlpPolicy", env, **settings)
-        if name.startswith("callback"):
-            from sb3_explore import BonusCallback
+    def play() -> int:
+        for actions in rng.integers(venv.action_space.n, size=(task.steps, venv.num_envs)):
+            venv.step(actions)
+        return task.steps * venv.num_envs
 
-            callback = BonusCallback(bonus or "")
-        elif "RLeXplore" in name:
-            from benchmarks.rlexplore import RLeXploreRND
-
-            callback = RLeXploreRND(make_vec_env(ENV, n_envs))
-    if head_start:
-        model.learn(head_start * 4 * STEPS_A_TURN[algorithm])
-    return model, callback, STEPS_A_TURN[algorithm]
+    return play

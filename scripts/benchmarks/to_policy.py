@@ -5,7 +5,7 @@ from importlib import resources
 from statistics import median
 from typing import Any
 
-from benchmarks.contestants import ENV
+ENV = "MountainCar-v0"
 
 SEEDS = (200, 201, 202)
 TARGET, EPISODES, STEPS_BETWEEN_EVALUATIONS = -110, 100, 1000

@@ -12,7 +12,7 @@ from tests.toys import train
 
 
 class Lock(gym.Env):
-    """Pays 10 for six right digits in a row. A wrong one ends the episode, and as the first it pays 1."""
+    """Gives 10 for six right digits in a row. A wrong one ends the episode, and as the first it gives 1."""
 
     CODE = (2, 0, 3, 1, 0, 2)
 

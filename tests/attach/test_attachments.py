@@ -179,8 +179,8 @@ def test_evaluation_neither_feeds_the_bonus_nor_earns_it(algorithm):
 def test_a_schedule_follows_progress_and_stops_at_zero(algorithm):
     coefs = AtRolloutEnd(lambda model: model.bonus_state.reward.coef)
     model = train(algorithm, Probe(), None, 40, [coefs], bonus_coef=lambda progress: 10 * progress)
-    paid = [coef for coef in coefs.seen if coef is not None] + [model.bonus_state.reward.coef]
-    assert_allclose(paid[:3], [6, 2, 0])
+    weighted = [coef for coef in coefs.seen if coef is not None] + [model.bonus_state.reward.coef]
+    assert_allclose(weighted[:3], [6, 2, 0])
 
 
 @each_attachment

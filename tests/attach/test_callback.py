@@ -42,7 +42,7 @@ def test_a_zero_coefficient_is_bit_for_bit_with_n_steps():
 
 
 @given(scripts, st.sampled_from([PPO, A2C]), st.sampled_from([0, 0.3, 1]), st.sampled_from([0, 0.8, 1]))
-def test_advantages_and_returns_are_gae_of_the_paid_reward(script, algorithm, reward_coef, gae_lambda):
+def test_advantages_and_returns_are_gae_of_the_summed_reward(script, algorithm, reward_coef, gae_lambda):
     def check(model):
         buffer, value = model.rollout_buffer, value_of(model.policy.predict_values)
         for env, history in enumerate(model.env.get_attr("steps")):
@@ -97,7 +97,7 @@ def test_models_that_cannot_take_the_callback_are_refused():
 
 @pytest.mark.parametrize(("steps_before", "is_interrupted"), [(48, False), (48, True), (16, False)])
 @pytest.mark.parametrize("algorithm", [PPO, A2C])
-def test_the_critic_falls_with_the_automatic_scale_at_the_first_pay(
+def test_the_critic_falls_with_the_automatic_scale_at_the_first_reward(
     algorithm, steps_before, is_interrupted, monkeypatch
 ):
     def check(model):
@@ -123,7 +123,7 @@ def test_the_critic_falls_with_the_automatic_scale_at_the_first_pay(
     assert coef_fall < 0.1
 
 
-def test_a_trained_critic_is_left_alone_when_the_task_pays_from_the_start():
+def test_a_trained_critic_is_left_alone_when_the_task_rewards_from_the_start():
     model = tiny(PPO, scripted_envs(reward=0.01), learning_rate=0.0)
     before = weights(model.policy)
     assert_array_equal(weights(model.learn(48, callback=BonusCallback(Probe())).policy), before)

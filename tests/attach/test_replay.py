@@ -64,7 +64,7 @@ def check_rewards(model, n_steps=1, reward_coef=1.0):
 
 
 @given(scripts, st.integers(1, 5), st.sampled_from([0, 0.3, 1]), st.sampled_from([11, 100]))
-def test_sampled_rewards_are_n_step_sums_of_the_paid_reward(script, n_steps, reward_coef, rows_kept):
+def test_sampled_rewards_are_n_step_sums_of_the_summed_reward(script, n_steps, reward_coef, rows_kept):
     settings = {"n_steps": n_steps, "reward_coef": reward_coef, "gamma": 0.9, "buffer_size": rows_kept * len(script)}
     model, callbacks = attach(DQN, Probe(), scripted_envs(script), **settings)
     checks = check_rewards(model, n_steps, reward_coef)
@@ -109,8 +109,8 @@ def test_her_keeps_its_new_rewards_and_the_bonus_sees_the_step_as_it_was_collect
 
     seen = on_each_sample(model, task_parts)
     model.learn(32, callback=callbacks)
-    paid, collected = seen[-1]
-    assert_allclose(paid, collected[:7] + [7.0] * 25, atol=1e-4)
+    weighted, collected = seen[-1]
+    assert_allclose(weighted, collected[:7] + [7.0] * 25, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:The last trajectory")

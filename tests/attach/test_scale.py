@@ -149,7 +149,7 @@ def test_the_bonus_drowns_effort_but_not_dense_or_rare_rewards():
     assert 1 < share["a cost of time with some effort"] < 5 < share["costs of effort"]
 
 
-def test_pure_exploration_is_paid_on_a_dense_task():
+def test_pure_exploration_gets_a_bonus_on_a_dense_task():
     assert bonus_beside(STREAMS["smooth costs"], reward_coef=0.0) > 0
 
 

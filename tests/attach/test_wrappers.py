@@ -44,16 +44,16 @@ def play(venv, steps):
 def test_the_reward_and_its_two_parts(wrap, reward_coef):
     bonus, env = Probe(), Scripted()
     rewards, infos = play(wrap(bonus, 0.5, reward_coef, env=env), 9)
-    task, paid = np.array([step.reward for step in env.steps]), 0.5 * probe_scores(env.steps)
-    assert_allclose(rewards, reward_coef * task + paid, atol=1e-6)
+    task, weighted = np.array([step.reward for step in env.steps]), 0.5 * probe_scores(env.steps)
+    assert_allclose(rewards, reward_coef * task + weighted, atol=1e-6)
     assert_allclose([info["extrinsic_reward"] for info in infos], task, atol=1e-6)
-    assert_allclose([info["intrinsic_reward"] for info in infos], paid)
+    assert_allclose([info["intrinsic_reward"] for info in infos], weighted)
     assert_array_equal(bonus.seen("update"), table(env.steps))
 
 
 @both_wrappers
 @pytest.mark.parametrize(("training", "visits"), [(True, [1, 1, 2, 3]), (False, [1, 1, 1, 1])])
-def test_a_step_is_paid_before_it_is_counted_and_a_frozen_wrapper_counts_nothing(wrap, training, visits):
+def test_a_step_is_scored_before_it_is_counted_and_a_frozen_wrapper_counts_nothing(wrap, training, visits):
     rewards, _ = play(wrap("counts", 1.0, training=training, env=Scripted(space=ONE_CELL, reward=0)), 4)
     assert_allclose(rewards, 1 / np.sqrt(visits), rtol=1e-6)
 
@@ -73,17 +73,17 @@ def test_episodic_counts_start_again_with_each_episode(wrap, training):
 
 
 FIVE_STEPS = partial(Scripted, episodes=[(5, True)], reward=1.0)
-PAYING = {"bonus": "counts", "bonus_coef": 100}
+WITH_COUNTS = {"bonus": "counts", "bonus_coef": 100}
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: BonusWrapper(FIVE_STEPS(), **PAYING),
-        lambda: make_vec_env(FIVE_STEPS, 2, wrapper_class=BonusWrapper, wrapper_kwargs=PAYING),
-        lambda: VecBonusWrapper(make_vec_env(FIVE_STEPS, 2), **PAYING),
-        lambda: VecBonusWrapper(DummyVecEnv([FIVE_STEPS]), **PAYING),
-        lambda: VecBonusWrapper(VecNormalize(DummyVecEnv([FIVE_STEPS])), **PAYING),
+        lambda: BonusWrapper(FIVE_STEPS(), **WITH_COUNTS),
+        lambda: make_vec_env(FIVE_STEPS, 2, wrapper_class=BonusWrapper, wrapper_kwargs=WITH_COUNTS),
+        lambda: VecBonusWrapper(make_vec_env(FIVE_STEPS, 2), **WITH_COUNTS),
+        lambda: VecBonusWrapper(DummyVecEnv([FIVE_STEPS]), **WITH_COUNTS),
+        lambda: VecBonusWrapper(VecNormalize(DummyVecEnv([FIVE_STEPS])), **WITH_COUNTS),
     ],
     ids=["single", "wrapper_class", "monitored", "unmonitored", "normalised"],
 )

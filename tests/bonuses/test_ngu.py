@@ -26,7 +26,7 @@ def test_the_kernel_on_the_k_nearest():
     assert factors == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_state_seen_very_often_pays_nothing():
+def test_a_state_seen_very_often_scores_nothing():
     factors = episode(plain(k=100), [[0.3, 0.7]] * 66).episodic_factors
     assert factors[62] == pytest.approx(1 / (63**0.5 + 0.001))
     assert factors[63:].tolist() == [0, 0]
@@ -67,7 +67,7 @@ def test_the_error_statistics_take_each_step_once():
     assert (moments.count, moments.mean, moments.variance) == pytest.approx((128, errors.mean(), errors.var()))
 
 
-def test_a_familiar_state_still_pays_in_each_new_episode():
+def test_a_familiar_state_still_scores_in_each_new_episode():
     bonus = ready(NGU())
     bonus.update(steps(patch([-0.6, -0.6], 3200)))
     familiar, new = bonus.score(steps([[-0.6, -0.6], [0.6, 0.6]]))

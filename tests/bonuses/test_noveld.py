@@ -17,12 +17,12 @@ def with_plain_error(**kwargs):
 STATES = [[0.2, 0], [0.3, 0], [0.8, 0], [0, 0.3], [0.8, 0], [-0.3, 0.4]]
 
 
-def test_the_gain_in_novelty_is_paid_on_first_visits():
+def test_the_gain_in_novelty_is_scored_on_first_visits():
     bonus = with_plain_error()
     assert bonus.score(episode(bonus, STATES)) == pytest.approx([2, 6.5, 0, 0, 1], abs=1e-5)
 
 
-def test_without_its_episodic_part_every_visit_pays():
+def test_without_its_episodic_part_every_visit_scores():
     bonus = with_plain_error(alpha=0.1, episodic=False)
     assert bonus.make_memory(1) is None
     assert bonus.score(steps(STATES[:-1], STATES[1:])) == pytest.approx([2.8, 7.7, 2.2, 7.7, 4.2])
@@ -34,7 +34,7 @@ def test_the_product_with_e3b():
     assert product.score(batch) == pytest.approx(batch.episodic_factors * [2.8, 7.7, 2.2, 7.7, 4.2])
 
 
-def test_crossing_the_frontier_outward_pays_most():
+def test_crossing_the_frontier_outward_scores_most():
     known, new = patch([-0.6, -0.6], 6400), patch([0.6, 0.6], 50)
     bonus = ready(NovelD())
     bonus.update(steps(known))

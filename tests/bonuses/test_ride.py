@@ -11,7 +11,7 @@ def test_the_distance_moved_over_the_root_of_the_visits():
     assert bonus.score(batch) == pytest.approx([5, 5 / 2**0.5, 5 / 2**0.5, 0])
 
 
-def test_it_pays_for_the_change_that_the_agent_makes_not_for_noise():
+def test_it_rewards_the_change_that_the_agent_makes_not_for_noise():
     bonus = ready(RIDE())
     bonus.update(pushes(12_000, seed=0))
     pushed, shaken = bonus.score(steps([[0, 0]] * 2, [[0.2, 0], [0, 0.2]]))

@@ -59,28 +59,28 @@ def weights(attachment, bonus, coef):
 
 
 @pytest.fixture(scope="module")
-def unpaid():
+def unweighted():
     return {attachment: weights(attachment, "tabular", 0.0) for attachment in ATTACHMENTS}
 
 
 @pytest.mark.parametrize("attachment", ["PPO", "BonusDQN", "SAC"])
 @pytest.mark.parametrize("name", NAMES)
-def test_a_bonus_reaches_the_agent(name, attachment, unpaid):
-    paid = weights(attachment, name, 10.0)
-    assert np.isfinite(paid).all()
-    assert not np.array_equal(paid, unpaid[attachment])
+def test_a_bonus_reaches_the_agent(name, attachment, unweighted):
+    weighted = weights(attachment, name, 10.0)
+    assert np.isfinite(weighted).all()
+    assert not np.array_equal(weighted, unweighted[attachment])
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_an_unpaid_bonus_leaves_the_run_as_it_was(name, unpaid):
-    np.testing.assert_array_equal(weights("DualCriticPPO", name, 0.0), unpaid["DualCriticPPO"])
+def test_a_bonus_with_no_weight_leaves_the_run_as_it_was(name, unweighted):
+    np.testing.assert_array_equal(weights("DualCriticPPO", name, 0.0), unweighted["DualCriticPPO"])
 
 
 @pytest.mark.parametrize("attachment", ATTACHMENTS)
-def test_a_product_works_by_name_and_by_operator(attachment, unpaid):
+def test_a_product_works_by_name_and_by_operator(attachment, unweighted):
     by_name = weights(attachment, "e3b*rnd", 10.0)
     np.testing.assert_array_equal(weights(attachment, E3B() * RND(), 10.0), by_name)
-    assert not np.array_equal(by_name, unpaid[attachment])
+    assert not np.array_equal(by_name, unweighted[attachment])
 
 
 @pytest.mark.parametrize("name", ["e3b", "noveld", "ride", "ngu"])

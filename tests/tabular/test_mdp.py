@@ -120,7 +120,7 @@ def test_planning_in_feature_space_matches_the_full_model(stationary):
     np.testing.assert_allclose(mdp.weights(policy) @ mdp.features[np.arange(7), policy].T, full.evaluate(policy)[:-1])
 
 
-def test_locks_pay_1_and_guessing_earns_little_more_than_the_decoy():
+def test_locks_give_1_and_guessing_earns_little_more_than_the_decoy():
     for lock in (combination_lock(6, 4, seed=0), linear_lock(10, 4, 6, seed=0)):
         assert lock.optimal_value == pytest.approx(1)
         guessing = lock.initial @ lock.evaluate(np.full((lock.n_states, 4), 0.25))[0]
