@@ -155,12 +155,12 @@ class VecBonusWrapper(_StepRewards, VecEnvWrapper):
             )
         refuse_wrapped(venv)
         self._set_bonus(make_bonus(bonus, bonus_kwargs), bonus_coef, reward_coef, training, allow_replay)
-        self._undo_monitor = patches.nothing_to_undo
+        self._undos = [patches.step_with_cheap_copies(venv)]
         if not (is_vecenv_wrapped(venv, VecMonitor) or all(venv.env_is_wrapped(Monitor))):
             if (normalizer := unwrap_vec_normalize(venv)) is None:
                 venv = VecMonitor(venv)
             else:
-                self._undo_monitor = patches.monitor_beneath(normalizer)
+                self._undos.append(patches.monitor_beneath(normalizer))
         VecEnvWrapper.__init__(self, venv)
         # A copy, since a VecNormalize around this wrapper would rewrite the images of a Dict space in place.
         self._bonus_space = deepcopy(original_space(self.venv))
@@ -191,7 +191,8 @@ class VecBonusWrapper(_StepRewards, VecEnvWrapper):
     def close(self) -> None:
         super().close()
         self.intrinsic_reward.stop()
-        self._undo_monitor()
+        while self._undos:
+            self._undos.pop()()
 
 
 def refuse_wrapped(env: gym.Env | VecEnv) -> None:

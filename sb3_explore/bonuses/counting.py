@@ -26,6 +26,8 @@ class CountingBonus(Bonus):
 
     def _all_keys(self, batch: Transitions) -> list[int]:
         self._require_setup()
+        if len(batch) <= self._rows_at_once:
+            return self.keys(batch)
         keys = []
         for part in batch.split(self._rows_at_once):
             keys += self.keys(part)
@@ -36,7 +38,7 @@ class CountingBonus(Bonus):
         return np.fromiter(map(self.counts.get, self._all_keys(batch), repeat(0)), dtype=np.int64, count=len(batch))
 
     def score(self, batch: Transitions) -> np.ndarray:
-        return 1 / np.sqrt(np.maximum(self.visits(batch), 1))
+        return np.reciprocal(np.sqrt(np.fromiter(map(self.counts.get, self._all_keys(batch), repeat(1)), np.float64)))
 
     def update(self, batch: Transitions) -> None:
         keys = self._all_keys(batch)

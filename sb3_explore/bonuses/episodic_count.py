@@ -50,7 +50,7 @@ class VisitMemory(EpisodeMemory):
             visits.append(count)
             if row in first_keys:
                 self._counts[row % n_envs] = {first_keys[row]: 1}
-        return (np.array(visits) == 1).astype(np.float64) if self._first_visit_only else 1 / np.sqrt(visits)
+        return np.array([count == 1 for count in visits], np.float64) if self._first_visit_only else 1 / np.sqrt(visits)
 
 
 @dataclass(eq=False)

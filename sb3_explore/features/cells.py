@@ -38,9 +38,11 @@ class Cells:
         counts[continuous] = _spread("bins", bins, size)
         self._unbounded = np.flatnonzero(continuous & ~bounded)
         width[self._unbounded] = _UNBOUNDED_SPAN
-        self._low, self._width, self._bins = low[None], width[None], counts[None]
-        self._first = np.where(bounded, 0, -(2.0**62))[None]
-        self._last = np.where(bounded, counts - 1, 2.0**62)[None]
+        first, last = np.where(bounded, 0, -(2.0**62)), np.where(bounded, counts - 1, 2.0**62)
+        self._axes = tuple(axis[None] for axis in (low, counts, width, first, last))
+        # A picture's pixels are all cut alike, so a table of 256 entries does the work.
+        is_uniform = len(parts) == 1 and not len(self._unbounded) and not any(map(np.ptp, self._axes))
+        self._bin_of_byte = self._coordinates(np.arange(256.0)[:, None], slice(1)).ravel() if is_uniform else None
         self._is_unbounded = (continuous & ~bounded)[None]
         self._multipliers = _scrambled_odd_numbers(len(low))
         ends = np.cumsum([flat_size(part) for part in parts]).tolist()
@@ -56,27 +58,37 @@ class Cells:
         """Return one 64-bit key a row: a hash of the cell's coordinates, so that no table spans the grid."""
         keys: list[int] = []
         rows, size = len(arrays[0]), self._rows_at_once
+        if 0 < rows <= size:
+            return self._keys([array.reshape(rows, -1) for array in arrays])
         for start in range(0, rows, size):
             keys += self._keys([array.reshape(rows, -1)[start : start + size] for array in arrays])
         return keys
 
     def _keys(self, arrays: list[np.ndarray]) -> list[int]:
-        values = arrays[0].astype(np.float64) if len(arrays) == 1 else np.concatenate(arrays, axis=1, dtype=np.float64)
+        if self._bin_of_byte is not None and arrays[0].dtype == np.uint8:
+            coordinates = self._bin_of_byte.take(arrays[0])
+        else:
+            values = arrays[0].astype(float) if len(arrays) == 1 else np.concatenate(arrays, axis=1, dtype=float)
+            coordinates = self._coordinates(values)
+        for index, columns in self._byte_columns.items() if self.reads_codes else ():
+            if True in (rows := holds_codes(arrays[index])).tolist():
+                coordinates[rows, columns] = -1 - arrays[index][rows].astype(np.int64)  # below zero, where no bin lies
+        return coordinates.dot(self._multipliers).tolist()
+
+    def _coordinates(self, values: np.ndarray, columns: slice | None = None) -> np.ndarray:
+        low, bins, width, first, last = self._axes if columns is None else (axis[:, columns] for axis in self._axes)
         if len(self._unbounded):
             np.arcsinh(values, out=values, where=self._is_unbounded)
         # In place, since on a large grid each new array costs more than its arithmetic.
-        values -= self._low
-        values *= self._bins
-        values /= self._width
+        values -= low
+        values *= bins
+        values /= width
         np.floor(values, out=values)
-        np.maximum(values, self._first, out=values)
-        np.minimum(values, self._last, out=values)
-        if math.isnan(np.add.reduce(values, axis=None)):
+        np.maximum(values, first, out=values)
+        np.minimum(values, last, out=values)
+        if math.isnan(values.item(values.argmax())):  # argmax finds any NaN
             raise FloatingPointError("The environment returned an observation that holds NaN, which is in no cell.")
-        for index, columns in self._byte_columns.items() if self.reads_codes else ():
-            rows = holds_codes(arrays[index])
-            values[rows, columns] = -1.0 - arrays[index][rows]  # below zero, where no bin lies
-        return values.astype(np.int64).dot(self._multipliers).tolist()
+        return values.astype(np.int64)
 
     @staticmethod
     def pair(first: list[int], second: list[int]) -> list[int]:

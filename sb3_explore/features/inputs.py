@@ -132,7 +132,11 @@ class _JoinedParts(BaseFeaturesExtractor):
         self.cnns = nn.ModuleDict({index: cnn for index, (cnn, _) in cnns.items()})
 
     def forward(self, parts: list[th.Tensor]) -> th.Tensor:
-        features = [part if part.ndim == 2 else self.cnns[str(index)](part) for index, part in enumerate(parts)]
+        # Convolutions run quickest with the channels last in memory.
+        features = [
+            part if part.ndim == 2 else self.cnns[str(index)](part.contiguous(memory_format=th.channels_last))
+            for index, part in enumerate(parts)
+        ]
         return features[0] if len(features) == 1 else th.cat(features, dim=1)
 
 
@@ -168,8 +172,9 @@ class _Scaled:
 
     def __call__(self, array: np.ndarray, reads_codes: bool) -> np.ndarray:
         array = array.reshape(len(array), self._gain.size)
-        values = array - self._centre
-        if self._is_bytes and reads_codes and (rows := holds_codes(array)).any():
+        values = array.astype(self._centre.dtype)
+        values -= self._centre
+        if self._is_bytes and reads_codes and True in (rows := holds_codes(array)).tolist():
             values[rows] += (_CODE_GAIN - 1) * array[rows].astype(values.dtype)
         values *= self._gain
         values = values.astype(np.float32, copy=False)
