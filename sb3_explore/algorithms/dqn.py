@@ -18,9 +18,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn import policies as stock_policies
 
 from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing, open_safely
-from sb3_explore.algorithms.lookahead import Batch, most_calls
+from sb3_explore.algorithms.lookahead import Batch, cut, most_calls
 from sb3_explore.algorithms.policies import DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
-from sb3_explore.algorithms.q_networks import QNetworks
+from sb3_explore.algorithms.q_networks import QNetworks, is_greedy
 from sb3_explore.algorithms.replay import ReplaySample, from_sb3, is_plain, sample_plain, store_step
 from sb3_explore.attach.normalization import observation_normalizer
 from sb3_explore.attach.replay import end_windows, sample_with_windows
@@ -30,7 +30,7 @@ from sb3_explore.core.transitions import take
 from sb3_explore.errors import check_bool, check_integer, choose
 from sb3_explore.features.spaces import rows_at_once
 from sb3_explore.formulas.losses import td_loss, td_targets
-from sb3_explore.networks import FlatNetwork
+from sb3_explore.networks import FlatNetwork, choose_network
 
 
 class BonusDQN(BonusAlgorithm, DQN):
@@ -85,11 +85,19 @@ class BonusDQN(BonusAlgorithm, DQN):
         self._backends = QNetworks(rows_at_once(self.observation_space))
 
     def _choose_back_ends(self) -> None:
-        self._backends.choose(self.q_net, self.q_net_target, self.policy)
+        self._choose_online(to_train=True)
+        self._backends.target = choose_network(self._backends.target_backends, self.q_net_target, None, to_train=False)
+
+    def _choose_online(self, to_train: bool) -> None:
+        networks, policy = self._backends, self.policy
+        networks.online = choose_network(networks.online_backends, self.q_net, policy.optimizer, to_train=to_train)
+        networks.acts_greedily = (
+            type(networks.online) is FlatNetwork and is_greedy(policy) and policy.q_net is self.q_net
+        )
 
     def _start_episodes(self, was_reset: bool) -> None:
         super()._start_episodes(was_reset)
-        self._backends.lookahead.clear()
+        self._backends.batches_ahead.clear()
         observations = self._last_original_obs if observation_normalizer(self.env) else self._last_obs
         end_windows(self.replay_buffer, observations, was_reset)
 
@@ -164,7 +172,7 @@ class BonusDQN(BonusAlgorithm, DQN):
     def _greedy_actions(self) -> np.ndarray:
         networks = self._backends
         if self._is_watched:
-            networks.choose_online(self.q_net, self.policy)
+            self._choose_online(to_train=False)
         if networks.acts_greedily:
             return networks.online.predict(networks.online.encode(self._last_obs)).argmax(1)
         return self.policy.predict(self._last_obs)[0]  # type: ignore[arg-type]
@@ -200,7 +208,7 @@ class BonusDQN(BonusAlgorithm, DQN):
     def _update_target(self) -> None:
         if self._is_watched:
             self._choose_back_ends()
-        self._backends.lookahead.clear()
+        self._backends.batches_ahead.clear()
         with th.no_grad():
             for target, online in zip(self._backends.target.parameters, self._backends.online.parameters, strict=True):
                 target.lerp_(online, self.tau)
@@ -266,11 +274,12 @@ class BonusDQN(BonusAlgorithm, DQN):
         if self._is_watched:
             settings = self.bonus, self.bonus_coef, self.reward_coef, self.gamma, self.double_q
             conditions = size, buffer, networks.online, networks.target.weight_bytes(), settings
-        batch = networks.lookahead.pop(conditions)
-        if batch is None and (calls := self._calls_with_fixed_targets(size)) > 1:
-            networks.lookahead.hold(self._prepare(calls * size), size, conditions)
-            batch = networks.lookahead.pop(conditions)
-        return batch or self._prepare(size)
+        if not networks.batches_ahead or conditions != networks.conditions:
+            networks.batches_ahead.clear()
+            if (calls := self._calls_with_fixed_targets(size)) == 1:
+                return self._prepare(size)
+            networks.batches_ahead, networks.conditions = cut(self._prepare(calls * size), size), conditions
+        return networks.batches_ahead.pop()
 
     def _descend(self, inputs: Any, actions: np.ndarray, targets: np.ndarray) -> float:
         online = self._backends.online

@@ -31,20 +31,6 @@ def most_calls(buffer: ReplayBuffer, rows_a_call: int) -> int:
     return min(_MOST_ROWS_AHEAD, buffer.size() // _STORED_OVER_WAITING) // rows_a_call or 1
 
 
-class Lookahead:
-    """Holds batches that were prepared ahead, for as long as what they were prepared from stays the same."""
-
-    def __init__(self) -> None:
-        self._batches: list[Batch] = []
-        self._conditions: Any = None
-
-    def clear(self) -> None:
-        self._batches = []
-
-    def hold(self, rows: Batch, size: int, conditions: Any) -> None:
-        """Cut ``rows`` into batches of this size."""
-        self._batches = list(map(Batch, *(column.reshape(-1, size, *column.shape[1:]) for column in rows)))
-        self._conditions = conditions
-
-    def pop(self, conditions: Any) -> Batch | None:
-        return self._batches.pop() if self._batches and conditions == self._conditions else None
+def cut(rows: Batch, size: int) -> list[Batch]:
+    """Return views of ``size`` rows each."""
+    return list(map(Batch, *(column.reshape(-1, size, *column.shape[1:]) for column in rows)))

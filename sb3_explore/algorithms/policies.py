@@ -68,11 +68,11 @@ class BonusCritic(nn.Module):
     :param has_own_extractor: as the critics of format 1 models have
     """
 
-    _policy: policies.ActorCriticPolicy
+    policy: policies.ActorCriticPolicy
 
     def __init__(self, policy: policies.ActorCriticPolicy, has_own_extractor: bool = False) -> None:
         super().__init__()
-        self.follow(policy)
+        vars(self)["policy"] = policy  # not by assignment, or torch would count its parameters as ours
         self.features_extractor = policy.make_features_extractor() if has_own_extractor else None
         net_arch = policy.net_arch.get("vf", []) if isinstance(policy.net_arch, dict) else policy.net_arch
         self.value_net = nn.Sequential(*create_mlp(self.extractor.features_dim, 1, net_arch, policy.activation_fn))
@@ -85,18 +85,14 @@ class BonusCritic(nn.Module):
         settings: dict[str, Any] = policy.optimizer_kwargs | {"lr": policy.optimizer.param_groups[0]["lr"]}
         self.optimizer = policy.optimizer_class(self.parameters(), **settings)
 
-    def follow(self, policy: policies.ActorCriticPolicy) -> None:
-        """Read this policy's features."""
-        vars(self)["_policy"] = policy  # not by assignment, or torch would count its parameters as ours
-
     @property
     def extractor(self) -> BaseFeaturesExtractor:
         own = self.features_extractor
-        return self._policy.vf_features_extractor if own is None else own
+        return self.policy.vf_features_extractor if own is None else own
 
     def forward(self, obs: PyTorchObs, features: th.Tensor | None = None) -> th.Tensor:
         """:param features: what the extractor made of ``obs``, if that is at hand"""
         if features is None:
-            policy = self._policy
+            policy = self.policy
             features = self.extractor(preprocess_obs(obs, policy.observation_space, policy.normalize_images))
         return self.value_net(features)

@@ -20,13 +20,13 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_explore.algorithms.actor_critic import (
     ActorCritic,
     FlatActorCritic,
-    actor_critic_backend,
+    actor_critic_backends,
     parameters_by_network,
 )
 from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing
 from sb3_explore.algorithms.buffers import BonusColumns, with_bonus_columns
 from sb3_explore.algorithms.policies import BonusCritic
-from sb3_explore.algorithms.ppo_update import PPOUpdate
+from sb3_explore.algorithms.ppo_update import run_epochs
 from sb3_explore.attach.reward import BonusCoef, IntrinsicReward, Rewards
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.core import Observations, archive, migrations
@@ -34,6 +34,7 @@ from sb3_explore.core.bonus import derive_seed
 from sb3_explore.core.transitions import as_row, join, take
 from sb3_explore.errors import check_bool, check_number, require_finite_rewards
 from sb3_explore.features.spaces import rows_at_once
+from sb3_explore.networks import choose_network
 from sb3_explore.networks.modules import own_random_stream, rescale
 
 #: The final observation at each time limit of a rollout, by step and environment.
@@ -90,7 +91,7 @@ class DualCriticPPO(BonusAlgorithm, PPO):
                 check_number(name, getattr(self, name), 0, 1)
         self._setup_bonus()
         super()._setup_model()
-        self._backends = actor_critic_backend()
+        self._backends = actor_critic_backends()
         self._learning_rates()
         self._update_bonus_critic()
         saved = vars(self).pop("bonus_critic_state", None)
@@ -104,7 +105,7 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         if self.bonus_critic is None or has_own_extractor:
             with own_random_stream(derive_seed(self.seed, stream=1)):
                 self.bonus_critic = BonusCritic(self.policy, has_own_extractor)
-        self.bonus_critic.follow(self.policy)
+        vars(self.bonus_critic)["policy"] = self.policy  # the user may have assigned another
         return self.bonus_critic
 
     def _choose_back_ends(self) -> None:
@@ -112,8 +113,8 @@ class DualCriticPPO(BonusAlgorithm, PPO):
 
     def _network(self, to_train: bool = True) -> ActorCritic:
         critic = self._update_bonus_critic()
-        return self._backends(
-            self.policy, self.policy.optimizer, critic, critic and critic.optimizer, to_train=to_train
+        return choose_network(
+            self._backends, self.policy, self.policy.optimizer, critic, critic and critic.optimizer, to_train=to_train
         )
 
     def collect_rollouts(
@@ -273,18 +274,11 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         if critic is not None:
             policy_rate = self.policy.optimizer.param_groups[0]["lr"]
             update_learning_rate(critic.train().optimizer, rates.get("bonus_value_learning_rate", policy_rate))
-        update = PPOUpdate(
-            self, network, self._with_bonus_columns(self.rollout_buffer), rates.get("value_learning_rate")
-        )
-        for epoch in range(self.n_epochs):
-            self._n_updates += 1
-            if (kl := update.run_epoch()) is not None:
-                if self.verbose >= 1:
-                    print(f"Early stopping at step {epoch} due to reaching max kl: {kl:.2f}")
-                break
+        buffer = self._with_bonus_columns(self.rollout_buffer)
+        metrics = run_epochs(self, network, buffer, rates.get("value_learning_rate"))
         if critic is not None:
             critic.eval()
-        for name, value in (rates | update.metrics()).items():
+        for name, value in (rates | metrics).items():
             self.logger.record(f"train/{name}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 

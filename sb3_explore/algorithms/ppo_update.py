@@ -16,97 +16,89 @@ from sb3_explore.formulas.losses import clipped_surrogate, value_loss
 from sb3_explore.formulas.returns import normalized_advantages
 
 
-class PPOUpdate:
-    """Descends on L = the clipped surrogate loss − ent_coef·entropy + vf_coef·(each critic's squared error).
+def run_epochs(
+    model: PPO, network: ActorCritic, buffer: BonusColumns, value_learning_rate: float | None
+) -> dict[str, float]:
+    """Descend on L = the clipped surrogate loss − ent_coef·entropy + vf_coef·(each critic's squared error).
 
-    :param model: gives the settings
     :param value_learning_rate: the task critic's, if it is not the policy's
+    :return: SB3's figures under ``train/``, and the bonus critic's
     """
-
-    def __init__(
-        self, model: PPO, network: ActorCritic, buffer: BonusColumns, value_learning_rate: float | None
-    ) -> None:
-        self._model, self._network, self._buffer, self._value_learning_rate = (
-            model,
-            network,
-            buffer,
-            value_learning_rate,
-        )
-        progress = model._current_progress_remaining
-        self._clip_range = FloatSchedule(model.clip_range)(progress)
-        self._clip_range_vf = None if model.clip_range_vf is None else FloatSchedule(model.clip_range_vf)(progress)
-        # For the log, with one entry a minibatch.
-        self._ratios: list[np.ndarray] = []
-        self._entropies: list[np.ndarray] = []
-        self._losses: dict[str, list[float]] = defaultdict(list)
-        self._first_of_epoch = 0
-
-    def _minibatches(self) -> Iterator[tuple[Any, ...]]:
-        """Yield one epoch: the inputs, old log-probabilities, advantages, old values, returns and bonus returns."""
-        buffer, size = self._buffer, self._model.batch_size
-        # One large sample, cut into views, costs less than a sample for each minibatch.
-        for data in buffer.get(size * batches_at_once(buffer.observation_space, size)):
-            log_probs, advantages, values, returns = (
-                column.numpy(force=True)
-                for column in (data.old_log_prob, data.advantages, data.old_values, data.returns)
-            )
-            if self._model.normalize_advantage:
-                advantages = normalized_advantages(advantages, size)
-            bonus_returns = (
-                returns if buffer.bonus_returns is None else buffer.bonus_returns.T.take(buffer.sampled_rows)
-            )
-            cuts = [slice(start, start + size) for start in range(0, len(returns), size)]
-            inputs = ([take(x, rows) for rows in cuts] for x in self._network.encode(data.observations, data.actions))
-            others = ([x[rows] for rows in cuts] for x in (log_probs, advantages, values, returns, bonus_returns))
-            yield from zip(zip(*inputs, strict=True), *others, strict=True)
-
-    def run_epoch(self) -> float | None:
-        """Take a step on each minibatch. If one is past ``target_kl``, stop there and return its estimate."""
-        model, network, losses = self._model, self._network, self._losses
-        self._first_of_epoch = len(self._ratios)
-        for inputs, old_log_probs, advantages, old_values, returns, bonus_returns in self._minibatches():
+    progress = model._current_progress_remaining
+    clip_range = FloatSchedule(model.clip_range)(progress)
+    clip_range_vf = None if model.clip_range_vf is None else FloatSchedule(model.clip_range_vf)(progress)
+    seen: dict[str, list[Any]] = defaultdict(list)  # for the log, with one entry a minibatch
+    is_past_target_kl = False
+    for epoch in range(model.n_epochs):
+        model._n_updates += 1
+        first_of_epoch = len(seen["ratios"])
+        for inputs, old_log_probs, advantages, old_values, returns, bonus_returns in _minibatches(
+            model, network, buffer
+        ):
             log_probs, entropies, values, bonus_values = network.forward(inputs)
             ratios = np.exp(log_probs - old_log_probs)
-            of_policy = clipped_surrogate(ratios, advantages, self._clip_range)
-            of_critic = value_loss(values, returns, model.vf_coef, old_values, self._clip_range_vf)
-            self._ratios.append(ratios)
-            self._entropies.append(entropies)
-            losses["policy_gradient_loss"].append(of_policy.value)
-            losses["value_loss"].append(of_critic.value)
+            of_policy = clipped_surrogate(ratios, advantages, clip_range)
+            of_critic = value_loss(values, returns, model.vf_coef, old_values, clip_range_vf)
+            seen["ratios"].append(ratios)
+            seen["entropies"].append(entropies)
+            seen["policy_gradient_loss"].append(of_policy.value)
+            seen["value_loss"].append(of_critic.value)
             bonus_gradient = None
             if bonus_values is not None:
                 bonus_loss, bonus_gradient = value_loss(bonus_values, bonus_returns, model.vf_coef)
-                losses["bonus_value_loss"].append(bonus_loss)
-            if model.target_kl is not None and (kl := _approx_kl(ratios)) > 1.5 * model.target_kl:
-                return kl
-            network.backward(
-                Outputs(of_policy.gradient, -model.ent_coef / len(ratios), of_critic.gradient, bonus_gradient)
-            )
-            network.step(model.max_grad_norm, self._value_learning_rate)
-        return None
+                seen["bonus_value_loss"].append(bonus_loss)
+            if is_past_target_kl := model.target_kl is not None and _approx_kl(ratios) > 1.5 * model.target_kl:
+                break
+            of_entropies = -model.ent_coef / len(ratios)
+            network.backward(Outputs(of_policy.gradient, of_entropies, of_critic.gradient, bonus_gradient))
+            network.step(model.max_grad_norm, value_learning_rate)
+        if is_past_target_kl:
+            if model.verbose >= 1:
+                print(f"Early stopping at step {epoch} due to reaching max kl: {_approx_kl(ratios):.2f}")
+            break
+    metrics = {"clip_range": clip_range, "approx_kl": _approx_kl(np.concatenate(seen["ratios"][first_of_epoch:]))}
+    metrics["clip_fraction"] = float(np.mean(np.abs(np.concatenate(seen.pop("ratios")) - 1) > clip_range))
+    if clip_range_vf is not None:
+        metrics["clip_range_vf"] = clip_range_vf
+    return metrics | _loss_metrics(model, seen) | _fit_metrics(model, buffer)
 
-    def metrics(self) -> dict[str, float]:
-        """Return SB3's figures under ``train/``, and the bonus critic's."""
-        model, buffer = self._model, self._buffer
-        last = {name: values[-1] for name, values in self._losses.items()}
-        of_critics = model.vf_coef * (last["value_loss"] + last.get("bonus_value_loss", 0))
-        metrics = {name: float(np.mean(values)) for name, values in self._losses.items()} | {
-            "loss": last["policy_gradient_loss"] - model.ent_coef * float(self._entropies[-1].mean()) + of_critics,
-            "entropy_loss": -float(np.concatenate(self._entropies).mean()),
-            "approx_kl": _approx_kl(np.concatenate(self._ratios[self._first_of_epoch :])),
-            "clip_fraction": float(np.mean(np.abs(np.concatenate(self._ratios) - 1) > self._clip_range)),
-            "clip_range": self._clip_range,
-            "explained_variance": explained_variance(buffer.values.ravel(), buffer.returns.ravel()),
-        }
-        if self._clip_range_vf is not None:
-            metrics["clip_range_vf"] = self._clip_range_vf
-        if buffer.bonus_values is not None and buffer.bonus_returns is not None:
-            metrics["bonus_explained_variance"] = explained_variance(
-                buffer.bonus_values.ravel(), buffer.bonus_returns.ravel()
-            )
-        if hasattr(model.policy, "log_std"):
-            metrics["std"] = model.policy.log_std.exp().mean().item()
-        return metrics
+
+def _minibatches(model: PPO, network: ActorCritic, buffer: BonusColumns) -> Iterator[tuple[Any, ...]]:
+    """Yield one epoch: the inputs, old log-probabilities, advantages, old values, returns and bonus returns."""
+    size = model.batch_size
+    # One large sample, cut into views, costs less than a sample for each minibatch.
+    for data in buffer.get(size * batches_at_once(buffer.observation_space, size)):
+        columns = data.old_log_prob, data.advantages, data.old_values, data.returns
+        log_probs, advantages, values, returns = (column.numpy(force=True) for column in columns)
+        if model.normalize_advantage:
+            advantages = normalized_advantages(advantages, size)
+        bonus_returns = returns if buffer.bonus_returns is None else buffer.bonus_returns.T.take(buffer.sampled_rows)
+        cuts = [slice(start, start + size) for start in range(0, len(returns), size)]
+        inputs = ([take(x, rows) for rows in cuts] for x in network.encode(data.observations, data.actions))
+        others = ([x[rows] for rows in cuts] for x in (log_probs, advantages, values, returns, bonus_returns))
+        yield from zip(zip(*inputs, strict=True), *others, strict=True)
+
+
+def _loss_metrics(model: PPO, seen: dict[str, list[Any]]) -> dict[str, float]:
+    """Return each term's mean over the minibatches, and the whole loss of the last."""
+    entropies = seen.pop("entropies")
+    last = {name: values[-1] for name, values in seen.items()}
+    of_critics = model.vf_coef * (last["value_loss"] + last.get("bonus_value_loss", 0))
+    return {name: float(np.mean(values)) for name, values in seen.items()} | {
+        "entropy_loss": -float(np.concatenate(entropies).mean()),
+        "loss": last["policy_gradient_loss"] - model.ent_coef * float(entropies[-1].mean()) + of_critics,
+    }
+
+
+def _fit_metrics(model: PPO, buffer: BonusColumns) -> dict[str, float]:
+    metrics = {"explained_variance": explained_variance(buffer.values.ravel(), buffer.returns.ravel())}
+    if buffer.bonus_values is not None and buffer.bonus_returns is not None:
+        metrics["bonus_explained_variance"] = explained_variance(
+            buffer.bonus_values.ravel(), buffer.bonus_returns.ravel()
+        )
+    if hasattr(model.policy, "log_std"):
+        metrics["std"] = model.policy.log_std.exp().mean().item()
+    return metrics
 
 
 def _approx_kl(ratios: np.ndarray) -> float:

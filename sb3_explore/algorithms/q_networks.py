@@ -1,47 +1,46 @@
 """DQN's two networks."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch as th
 from stable_baselines3.dqn import policies as stock_policies
 from torch import nn
 
-from sb3_explore.algorithms.lookahead import Lookahead
+from sb3_explore.algorithms.lookahead import Batch
 from sb3_explore.algorithms.policies import DirectQNetwork, DQNMlpPolicy, DQNMultiInputPolicy
 from sb3_explore.features.preprocessing import encoding_of
-from sb3_explore.networks import Backend, FlatNetwork, Mlp, Network, mlp_backend
+from sb3_explore.networks import Backends, Mlp, Network
 
 _GREEDY_POLICIES = (stock_policies.DQNPolicy, stock_policies.MultiInputPolicy, DQNMlpPolicy, DQNMultiInputPolicy)
 
 
+@dataclass(eq=False)
 class QNetworks:
-    """The online and the target network, each on its back end."""
+    """The online and the target network as they were last chosen, and the batches that were prepared with them."""
 
-    online: Network
-    target: Network
-
-    def __init__(self, rows_at_once: int) -> None:
-        self.rows_at_once = rows_at_once
-        #: Whether the policy does no more than take the online network's best action.
-        self.acts_greedily = False
-        self.lookahead = Lookahead()
-        self._online: Backend[Network] = mlp_backend(_as_mlp)
-        self._target: Backend[Network] = mlp_backend(_as_mlp)
+    rows_at_once: int
+    online_backends: Backends[Network] = field(default_factory=lambda: Backends(_as_mlps))
+    target_backends: Backends[Network] = field(default_factory=lambda: Backends(_as_mlps))
+    online: Network = field(init=False)
+    target: Network = field(init=False)
+    #: Whether the policy does no more than take the online network's best action.
+    acts_greedily: bool = False
+    batches_ahead: list[Batch] = field(default_factory=list)
+    #: What those batches depend on, and a user could change.
+    conditions: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return QNetworks, (self.rows_at_once,)
 
-    def choose(self, online: nn.Module, target: nn.Module, policy: stock_policies.DQNPolicy) -> None:
-        self.choose_online(online, policy, to_train=True)
-        self.target = self._target(target, None, to_train=False)
 
-    def choose_online(self, online: nn.Module, policy: stock_policies.DQNPolicy, to_train: bool = False) -> None:
-        self.online = self._online(online, policy.optimizer, to_train=to_train)
-        is_stock = type(policy) in _GREEDY_POLICIES and vars(policy).keys().isdisjoint(("predict", "_predict"))
-        self.acts_greedily = type(self.online) is FlatNetwork and is_stock and policy.q_net is online
+def is_greedy(policy: stock_policies.DQNPolicy) -> bool:
+    """Tell whether a policy just takes the best action of its ``q_net``."""
+    return type(policy) in _GREEDY_POLICIES and vars(policy).keys().isdisjoint(("predict", "_predict"))
 
 
-def _as_mlp(q_net: Any) -> Mlp | None:
+def _as_mlps(q_net: Any, optimizer: th.optim.Optimizer | None) -> list[Mlp] | None:
     if type(q_net) not in (stock_policies.QNetwork, DirectQNetwork) or type(q_net.q_net) is not nn.Sequential:
         return None
     encode = encoding_of(q_net.features_extractor, q_net.observation_space, q_net.normalize_images)
-    return None if encode is None else Mlp(encode, list(q_net.q_net))
+    return None if encode is None else [Mlp(encode, list(q_net.q_net), optimizer)]

@@ -79,7 +79,7 @@ def sample_plain(
         rewards = normalizer.normalize_reward(rewards)
     goes_on = buffer.dones.take(last) <= buffer.timeouts.take(last)
     sample = ReplaySample(
-        observations, buffer.actions.take(places), windows.sum(rewards), following, goes_on * discounts
+        observations, buffer.actions.take(places), replay.window_sums(windows, rewards), following, goes_on * discounts
     )
     return sample, windows
 

@@ -29,13 +29,14 @@ class Windows(NamedTuple):
     places: np.ndarray
     weights: np.ndarray | None = None
 
-    def sum(self, rewards: np.ndarray) -> np.ndarray:
-        """Return each row's discounted sum of these rewards, which are one a place."""
-        if self.weights is None:
-            return rewards
-        terms = np.zeros(self.weights.shape)
-        terms[self.weights > 0] = rewards
-        return np.einsum("ij,ij->i", terms, self.weights)
+
+def window_sums(windows: Windows, rewards: np.ndarray) -> np.ndarray:
+    """Return each row's discounted sum of these rewards, which are one a place."""
+    if windows.weights is None:
+        return rewards
+    terms = np.zeros(windows.weights.shape)
+    terms[windows.weights > 0] = rewards
+    return np.einsum("ij,ij->i", terms, windows.weights)
 
 
 def windows_from(buffer: ReplayBuffer, places: np.ndarray) -> Windows:

@@ -135,7 +135,7 @@ class IntrinsicReward:
         if self.bonus_coef is None and not replay.draws_uniformly(buffer):
             self.scale.see_best_reward(float(rewards.max()))  # HER's agent reaches goals in hindsight first
         scores = self._score(replay.stored_steps(buffer, windows.places))
-        return self._scaled(rewards, scores, windows.sum(scores), progress_remaining)
+        return self._scaled(rewards, scores, replay.window_sums(windows, scores), progress_remaining)
 
     def _score(self, steps: Transitions) -> np.ndarray:
         scores = np.asarray(self.bonus.score(steps), dtype=np.float64)

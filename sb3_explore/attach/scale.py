@@ -1,12 +1,9 @@
 """The ``bonus_coef`` that applies when none is given. docs/scale.md gives the reason for each constant."""
 
 import math
-from dataclasses import asdict
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-
-from sb3_explore.features.moments import RecentMean
 
 #: - ``"dense"``: most steps earn reward, or the rewards vary smoothly and so follow the state. They show the way.
 #: - ``"effort"``: they are costs that the action decides, and idling would avoid them all.
@@ -66,7 +63,7 @@ class AutoScale:
         self._reward_coef = 1.0
         self._traces: list[float] = []
         self._unscored_steps = self._steps = 0
-        self._scores = RecentMean(2 * CALIBRATION_STEPS)
+        self._score_sum = self._score_steps = 0.0  # both decay
 
     def set_gamma(self, gamma: float) -> None:
         """Take the learner's discount, which says what a step's delay costs."""
@@ -112,12 +109,16 @@ class AutoScale:
         steps, self._unscored_steps = self._unscored_steps, 0
         half = CALIBRATION_STEPS // 2
         if not self._is_second_half and self._steps >= half and steps:
-            self._is_second_half, self._steps, self._scores = True, 0, RecentMean(self._scores.window)
+            self._is_second_half, self._steps, self._score_sum, self._score_steps = True, 0, 0.0, 0.0
         self._steps += steps
-        self._scores.add(mean_size * steps, steps)
+        kept = (1 - 1 / (2 * CALIBRATION_STEPS)) ** steps
+        self._score_sum, self._score_steps = (
+            kept * self._score_sum + mean_size * steps,
+            kept * self._score_steps + steps,
+        )
         has_succeeded = self._has_succeeded()
         self.no_reward_yet = not has_succeeded and (self._is_second_half or self._steps >= half)
-        if size := self._scores.value or mean_size:
+        if size := self._score_sum / self._score_steps if self._score_sum else mean_size:
             fitting = self._largest_mean_bonus(has_succeeded) / size
             self._held_coef = min(self._held_coef, fitting) if self.is_calibrated else fitting
             self.is_calibrated = self.is_calibrated or (self._is_second_half and self._steps >= half)
@@ -170,7 +171,7 @@ class AutoScale:
             "usual_reward": self._usual_reward,
             "reward_rate": self._reward_rate,
             "steps": self._steps,
-            "scores": asdict(self._scores),
+            "scores": {"window": 2 * CALIBRATION_STEPS, "total": self._score_sum, "rows": self._score_steps},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -179,7 +180,11 @@ class AutoScale:
         self._is_second_half, self._reward_rate = state["is_second_half"], state["reward_rate"]
         self._best_reward = math.inf if state["has_paid"] else -math.inf
         self._best_ending = math.inf if state.get("has_reached_goal") else -math.inf
-        self._steps, self._scores = state["steps"], RecentMean(**state["scores"])
+        self._steps, self._score_sum, self._score_steps = (
+            state["steps"],
+            state["scores"]["total"],
+            state["scores"]["rows"],
+        )
         self.kind, self._usual_reward = state.get("reward_kind", "plain"), state.get("usual_reward", 0.0)
         self.no_reward_yet = state.get("is_searching", not state["has_paid"] and self._is_second_half)
 

@@ -30,8 +30,8 @@ from sb3_explore.errors import UsageError, check_bool
 _LEAST_BONUS_BEFORE_REWARD = 0.02
 
 
-class _StepRewards:
-    """What both wrappers do: score each step as it happens, then learn from it."""
+class _HoldsBonus:
+    """What both wrappers hold."""
 
     def _set_bonus(
         self, bonus: Bonus, bonus_coef: float | None, reward_coef: float, training: bool, allow_replay: bool
@@ -51,18 +51,24 @@ class _StepRewards:
         # A frozen bonus never changes, so what replay stores stays right.
         return check_callers(self._allow_replay or not self.training)
 
-    def _rewards(
-        self, actions: np.ndarray, observations: Observations, rewards: np.ndarray, dones: np.ndarray, infos: Any
-    ) -> np.ndarray:
-        """Return the learner's rewards, and write their two parts into ``infos``."""
-        reward = self.intrinsic_reward
-        reward.training = self.training
-        reward.record(actions, observations, rewards, dones, infos)
-        extrinsic, intrinsic = reward.compute_rollout(rewards)
-        reward.update(at_once=True)
-        for info, of_task, of_bonus in zip(infos, rewards.tolist(), intrinsic.tolist(), strict=True):
-            info["extrinsic_reward"], info["intrinsic_reward"] = float(of_task), of_bonus
-        return extrinsic + intrinsic
+
+def _step_rewards(
+    wrapper: _HoldsBonus,
+    actions: np.ndarray,
+    observations: Observations,
+    rewards: np.ndarray,
+    dones: np.ndarray,
+    infos: Any,
+) -> np.ndarray:
+    """Score a step, then learn from it. Return the learner's rewards, and write their two parts into ``infos``."""
+    reward = wrapper.intrinsic_reward
+    reward.training = wrapper.training
+    reward.record(actions, observations, rewards, dones, infos)
+    extrinsic, intrinsic = reward.compute_rollout(rewards)
+    reward.update(at_once=True)
+    for info, of_task, of_bonus in zip(infos, rewards.tolist(), intrinsic.tolist(), strict=True):
+        info["extrinsic_reward"], info["intrinsic_reward"] = float(of_task), of_bonus
+    return extrinsic + intrinsic
 
 
 class _RecordedMonitor(Monitor, gym.utils.RecordConstructorArgs):
@@ -73,7 +79,7 @@ class _RecordedMonitor(Monitor, gym.utils.RecordConstructorArgs):
         Monitor.__init__(self, env)
 
 
-class BonusWrapper(_StepRewards, gym.Wrapper, gym.utils.RecordConstructorArgs):
+class BonusWrapper(_HoldsBonus, gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Gives ``reward_coef·r + bonus_coef·ξ`` as the reward, with a ``Monitor`` beneath it to log the task's return.
 
     :param bonus: a bonus, or its class, name or import path
@@ -131,12 +137,12 @@ class BonusWrapper(_StepRewards, gym.Wrapper, gym.utils.RecordConstructorArgs):
         # A time limit is left to the reset that follows. Only a true end matters to the automatic scale.
         parts: dict[str, Any] = {"terminal_observation": observation}
         step = np.array(action), as_row(observation), np.array([float(reward)]), np.array([bool(terminated)])
-        total = self._rewards(*step, [parts]).item()
+        total = _step_rewards(self, *step, [parts]).item()
         del parts["terminal_observation"]
         return observation, total, terminated, truncated, info | parts
 
 
-class VecBonusWrapper(_StepRewards, VecEnvWrapper):
+class VecBonusWrapper(_HoldsBonus, VecEnvWrapper):
     """:class:`BonusWrapper` for an SB3 ``VecEnv``: one bonus, in this process, is shared by all its environments."""
 
     def __init__(
@@ -185,7 +191,7 @@ class VecBonusWrapper(_StepRewards, VecEnvWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
-        totals = self._rewards(self._actions, observations, rewards, dones, infos)
+        totals = _step_rewards(self, self._actions, observations, rewards, dones, infos)
         return observations, totals.astype(np.float32), dones, infos
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from sb3_explore.bonuses.flip_replay import FlipReplay
 from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
-from sb3_explore.bonuses.models import Encoder
+from sb3_explore.bonuses.models import Encoder, predict, trainable
 from sb3_explore.bonuses.subject import check_on, states, subject
 from sb3_explore.core import Transitions
 from sb3_explore.errors import check_integer
@@ -63,22 +63,22 @@ class CoinFlip(LearnedBonus):
 
     def _standard_prior(self, inputs: Any) -> np.ndarray:
         moments = self.prior_moments
-        prior = (self.prior.predict(inputs) - moments.mean) / np.sqrt(moments.variance + _LEAST_VARIANCE)
+        prior = (predict(self.prior, inputs) - moments.mean) / np.sqrt(moments.variance + _LEAST_VARIANCE)
         return prior.clip(-_PRIOR_LIMIT, _PRIOR_LIMIT)
 
     def _score(self, batch: Transitions) -> np.ndarray:
         inputs = self._encode(*subject(batch, self.on))
-        return np.sqrt(squared_norms(self.predictor.predict(inputs) + self._standard_prior(inputs)) / self.n_flips)
+        return np.sqrt(squared_norms(predict(self.predictor, inputs) + self._standard_prior(inputs)) / self.n_flips)
 
     def _learn(self, batch: Transitions) -> float:
-        self.prior_moments.update(self.prior.predict(self._encode(*subject(batch, self.on))))
+        self.prior_moments.update(predict(self.prior, self._encode(*subject(batch, self.on))))
         new_flips = 2 * self.rng.integers(2, size=(len(batch), self.n_flips)) - 1
         self.replay.add(states(batch, self.on), batch.actions, new_flips)
         slots = self.replay.draw(self.replay_ratio * len(batch), self.rng)
         observations, actions, flips = self.replay[slots]
         inputs, predictor = (
             self._encode(observations, actions if self.on == "state_action" else None),
-            self.predictor.network(),
+            trainable(self.predictor),
         )
         means = predictor.forward(inputs) + self._standard_prior(inputs)
         loss, gradient = squared_error(means - flips, weight=1 / self.n_flips)

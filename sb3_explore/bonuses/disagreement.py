@@ -10,7 +10,7 @@ import torch as th
 from torch import nn
 
 from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
-from sb3_explore.bonuses.models import Encoder, Model
+from sb3_explore.bonuses.models import Encoder, Model, predict, trainable
 from sb3_explore.core import Transitions
 from sb3_explore.errors import check_integer
 from sb3_explore.formulas.losses import squared_error
@@ -65,17 +65,17 @@ class Disagreement(LearnedBonus):
         return {"encoder": self.encoder, "models": self.models}
 
     def _model_inputs(self, batch: Transitions) -> np.ndarray:
-        features = self.encoder.predict(self.inputs(batch.observations))
+        features = predict(self.encoder, self.inputs(batch.observations))
         return np.concatenate([features, self.action_inputs(batch.actions)], axis=1)
 
     def _score(self, batch: Transitions) -> np.ndarray:
-        predictions = self.models.predict(self._model_inputs(batch))
+        predictions = predict(self.models, self._model_inputs(batch))
         spread = predictions - predictions.sum(axis=0) / self.n_models
         return np.einsum("mrf,mrf->r", spread, spread) / (self.n_models * self.feature_dim)
 
     def _learn(self, batch: Transitions) -> float:
-        models = self.models.network()
-        errors = models.forward(self._model_inputs(batch)) - self.encoder.predict(self.inputs(batch.next_observations))
+        models = trainable(self.models)
+        errors = models.forward(self._model_inputs(batch)) - predict(self.encoder, self.inputs(batch.next_observations))
         errors *= (self.rng.random(errors.shape[:2]) < _KEPT_SHARE)[..., None]
         loss, gradient = squared_error(errors, weight=1 / errors[0].size)
         models.backward(gradient)

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from torch import nn
 
-from sb3_explore.bonuses.models import Encoder, Head
+from sb3_explore.bonuses.models import Encoder, Head, predict, trainable
 from sb3_explore.core import Observations, Transitions
 from sb3_explore.core.transitions import join
 from sb3_explore.features.inputs import Inputs
@@ -47,21 +47,21 @@ class Dynamics:
 
     def features(self, observations: Observations) -> np.ndarray:
         """Return φ as it is now, one row an observation."""
-        return self.encoder.predict(self._inputs(observations)).astype(np.float64)
+        return predict(self.encoder, self._inputs(observations)).astype(np.float64)
 
     def before_and_after(self, batch: Transitions) -> tuple[np.ndarray, np.ndarray]:
         """Return φ(s) and φ(s′)."""
-        both = self.encoder.predict(self._inputs(join([batch.observations, batch.next_observations])))
+        both = predict(self.encoder, self._inputs(join([batch.observations, batch.next_observations])))
         return both[: len(batch)], both[len(batch) :]
 
     def forward_errors(self, batch: Transitions) -> np.ndarray:
         """Return F(φ(s), a) − φ(s′)."""
         before, after = self.before_and_after(batch)
-        return self.forward_model.predict(np.concatenate([before, self._action_inputs(batch.actions)], axis=1)) - after
+        return predict(self.forward_model, np.concatenate([before, self._action_inputs(batch.actions)], axis=1)) - after
 
     def learn(self, batch: Transitions) -> float:
         """Take one gradient step with each network, and return the sum of the models' losses."""
-        encoder, inverse_model = self.encoder.network(), self.inverse_model.network()
+        encoder, inverse_model = trainable(self.encoder), trainable(self.inverse_model)
         before, after = np.split(encoder.forward(self._inputs(join([batch.observations, batch.next_observations]))), 2)
         actions = self._action_inputs(batch.actions)
         predicted = inverse_model.forward(np.hstack([before, after]), needs_input_gradients=True)
@@ -70,7 +70,7 @@ class Dynamics:
         of_before, of_after = np.hsplit(inverse_model.input_gradients(), 2)
         trained = [encoder, inverse_model]
         if self._forward_weight is not None:
-            forward_model = self.forward_model.network()
+            forward_model = trainable(self.forward_model)
             predicted = forward_model.forward(np.hstack([before, actions]), needs_input_gradients=True)
             forward_loss, gradient = squared_error(predicted - after, weight=0.5)
             # F itself learns at full pace, whatever share of its gradient reaches φ.

@@ -1,6 +1,7 @@
 """What the bonuses with networks have in common."""
 
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
@@ -18,31 +19,35 @@ from sb3_explore.core import Bonus, Observations, Transitions
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_integer, check_number
 from sb3_explore.features.inputs import ExtractorInputs, Inputs
-from sb3_explore.features.moments import RecentMean
 from sb3_explore.features.spaces import Select, Selection, rows_at_once
 from sb3_explore.networks.modules import own_random_stream
 from sb3_explore.networks.threads import MULTIPLICATIONS_ON_ONE_THREAD, one_blas_thread
 
-SelfEncodingBonus = TypeVar("SelfEncodingBonus", bound="EncodingBonus")
 SelfLearnedBonus = TypeVar("SelfLearnedBonus", bound="LearnedBonus")
 
 #: The most numbers in a layer, or in a network's output.
 MAX_WIDTH = 8192
+_LOSSES_IN_THE_LOG = 16
 
 
 @dataclass(eq=False, kw_only=True)
-class EncodingBonus(Bonus):
-    """A bonus that reads steps through networks. A subclass gives its networks, its score and its update.
+class LearnedBonus(Bonus):
+    """A bonus that reads steps through networks. A subclass gives its networks, its score and its gradient step.
 
     :param net_arch: the hidden layers of each network
     :param select: the indices or Dict keys that count as novel
     :param features_extractor_class: one of SB3's, in place of the built-in scaling and CNN
+    :param learning_rate: Adam's
+    :param batch_size: take one gradient step for each so many new steps, however they arrive.
+        None takes one step for each call of ``update``.
     """
 
     net_arch: Sequence[int] = (64, 64)
     select: Select = None
     features_extractor_class: type[BaseFeaturesExtractor] | None = None
     features_extractor_kwargs: dict[str, Any] | None = None
+    learning_rate: float = 1e-3
+    batch_size: int | None = 64
 
     def __post_init__(self) -> None:
         if self.seed is not None:
@@ -52,6 +57,9 @@ class EncodingBonus(Bonus):
         self.net_arch = tuple(check_integer("A width in net_arch", width, high=MAX_WIDTH) for width in self.net_arch)
         if self.features_extractor_kwargs and self.features_extractor_class is None:
             raise UsageError("features_extractor_kwargs needs a features_extractor_class.")
+        check_number("learning_rate", self.learning_rate, 0)
+        if self.batch_size is not None:
+            self.batch_size = check_integer("batch_size", self.batch_size, high=1_000_000)
 
     @abstractmethod
     def _make_networks(self) -> dict[str, nn.Module]:
@@ -60,6 +68,10 @@ class EncodingBonus(Bonus):
     @abstractmethod
     def _score(self, batch: Transitions) -> np.ndarray:
         """Return ξ for each row of a batch that is neither empty nor huge."""
+
+    def _learn(self, batch: Transitions) -> float:
+        """Take one gradient step, and return its loss. Each new step comes here once."""
+        raise NotImplementedError
 
     def _make_inputs(self) -> Inputs:
         selection = Selection(self.observation_space, self.select)
@@ -78,6 +90,13 @@ class EncodingBonus(Bonus):
         self.networks.to(self.device).eval()
         self._rows_at_once = rows_at_once(self.observation_space)
         self._largest_layer = max(parameter.numel() for parameter in self.networks.parameters())
+        self.optimizers: list[th.optim.Optimizer] = []
+        for model in self.networks.modules():
+            if isinstance(model, Model) and any(parameter.requires_grad for parameter in model.parameters()):
+                model.optimizer = th.optim.Adam(model.parameters(), self.learning_rate)
+                self.optimizers.append(model.optimizer)
+        self._waiting: list[Transitions] = []
+        self._recent_losses: deque[float] = deque(maxlen=_LOSSES_IN_THE_LOG)
 
     def _encode(self, observations: Observations, actions: np.ndarray | None = None) -> Any:
         """Return an ``Encoder``'s inputs. Give the actions only to one that reads them."""
@@ -91,66 +110,14 @@ class EncodingBonus(Bonus):
         return one_blas_thread() if 2 * rows * self._largest_layer > MULTIPLICATIONS_ON_ONE_THREAD else nullcontext()
 
     def score(self, batch: Transitions) -> np.ndarray:
-        self._require_setup()
+        if "networks" not in vars(self):
+            self._require_setup()
         if not (rows := len(batch)):
             return np.zeros(0)
         with self._threads_for(rows):
             if rows <= self._rows_at_once:
                 return self._score(batch).astype(np.float64, copy=False)
             return np.concatenate([self._score(part) for part in batch.split(self._rows_at_once)], dtype=np.float64)
-
-    def to(self: SelfEncodingBonus, device: th.device | str) -> SelfEncodingBonus:
-        if self.is_set_up and th.device(device) != self.device:
-            self.networks.to(device)
-        return super().to(device)
-
-    def state_dict(self) -> dict[str, Any]:
-        state = {
-            "networks": self.networks.state_dict(),
-            "inputs": self.inputs.state_dict(),
-            "reads_codes": self.inputs.reads_codes,
-            "rng": self.rng.bit_generator.state,
-        }
-        return deepcopy(state)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.networks.load_state_dict(state["networks"])
-        self.inputs.load_state_dict(state["inputs"])
-        self.inputs.reads_codes = state.get("reads_codes", False)
-        self.rng.bit_generator.state = state["rng"]
-
-
-@dataclass(eq=False, kw_only=True)
-class LearnedBonus(EncodingBonus):
-    """A bonus that learns by gradient steps. A subclass gives its networks, its score and its step.
-
-    :param learning_rate: Adam's
-    :param batch_size: take one gradient step for each so many new steps, however they arrive.
-        None takes one step for each call of ``update``.
-    """
-
-    learning_rate: float = 1e-3
-    batch_size: int | None = 64
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("learning_rate", self.learning_rate, 0)
-        if self.batch_size is not None:
-            self.batch_size = check_integer("batch_size", self.batch_size, high=1_000_000)
-
-    @abstractmethod
-    def _learn(self, batch: Transitions) -> float:
-        """Take one gradient step, and return its loss. Each new step comes here once."""
-
-    def build(self) -> None:
-        super().build()
-        self.optimizers: list[th.optim.Optimizer] = []
-        for model in self.networks.modules():
-            if isinstance(model, Model) and any(parameter.requires_grad for parameter in model.parameters()):
-                model.optimizer = th.optim.Adam(model.parameters(), self.learning_rate)
-                self.optimizers.append(model.optimizer)
-        self._waiting: list[Transitions] = []
-        self._recent_loss = RecentMean()
 
     @property
     def steps_until_change(self) -> int:  # type: ignore[override]
@@ -159,7 +126,8 @@ class LearnedBonus(EncodingBonus):
         return self.batch_size - sum(map(len, self._waiting))
 
     def update(self, batch: Transitions) -> None:
-        self._require_setup()
+        if "networks" not in vars(self):
+            self._require_setup()
         if len(batch) == 0:
             return
         rows = len(batch) + sum(map(len, self._waiting))
@@ -174,7 +142,7 @@ class LearnedBonus(EncodingBonus):
         try:
             with self._threads_for(size):
                 for minibatch in self.rng.permutation(ready).reshape(-1, size):
-                    self._recent_loss.add(self._learn(batch[minibatch]) * size, size)
+                    self._recent_losses.append(self._learn(batch[minibatch]))
         except FloatingPointError as error:
             raise FloatingPointError(
                 f"The bonus {type(self).__name__} has a loss that is NaN or infinite. "
@@ -182,29 +150,40 @@ class LearnedBonus(EncodingBonus):
             ) from error
 
     def metrics(self) -> dict[str, float]:
-        return {"loss": self._recent_loss.value} if self._recent_loss.rows else {}
+        return {"loss": sum(self._recent_losses) / len(self._recent_losses)} if self._recent_losses else {}
 
     def to(self: SelfLearnedBonus, device: th.device | str) -> SelfLearnedBonus:
-        moves = self.is_set_up and th.device(device) != self.device
-        super().to(device)
-        for optimizer in self.optimizers if moves else ():
-            optimizer.load_state_dict(optimizer.state_dict())  # moves Adam's moments to their parameters
-        return self
+        if self.is_set_up and th.device(device) != self.device:
+            self.networks.to(device)
+            for optimizer in self.optimizers:
+                optimizer.load_state_dict(optimizer.state_dict())  # moves Adam's moments to their parameters
+        return super().to(device)
 
     def state_dict(self) -> dict[str, Any]:
         numbers = self._parameter_numbers()
-        moments = {numbers[p]: state for optimizer in self.optimizers for p, state in optimizer.state.items() if state}
-        own = {"optimizer": deepcopy(moments), "waiting": [asdict(batch) for batch in self._waiting]}
-        return super().state_dict() | own
+        state = {
+            "networks": self.networks.state_dict(),
+            "inputs": self.inputs.state_dict(),
+            "reads_codes": self.inputs.reads_codes,
+            "rng": self.rng.bit_generator.state,
+            "optimizer": {
+                numbers[p]: own for optimizer in self.optimizers for p, own in optimizer.state.items() if own
+            },
+            "waiting": [asdict(batch) for batch in self._waiting],
+        }
+        return deepcopy(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        numbers, moments = self._parameter_numbers(), deepcopy(state["optimizer"])
+        self.networks.load_state_dict(state["networks"])
+        self.inputs.load_state_dict(state["inputs"])
+        self.inputs.reads_codes = state.get("reads_codes", False)
+        self.rng.bit_generator.state = state["rng"]
+        numbers, moments = self._parameter_numbers(), deepcopy(state.get("optimizer", {}))
         for optimizer in self.optimizers:
             parameters = enumerate(optimizer.param_groups[0]["params"])
             own = {index: moments[numbers[p]] for index, p in parameters if numbers[p] in moments}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": own})
-        self._waiting = [Transitions(**fields) for fields in state["waiting"]]
+        self._waiting = [Transitions(**fields) for fields in state.get("waiting", [])]
 
     def _parameter_numbers(self) -> dict[th.Tensor, int]:
         """Adam's moments are stored under these numbers, whichever optimiser holds them."""

@@ -13,28 +13,31 @@ from torch import nn
 
 from sb3_explore.features.inputs import Inputs
 from sb3_explore.formulas.losses import Loss
-from sb3_explore.networks import Mlp, Network, mlp_backend
+from sb3_explore.networks import Backends, Mlp, Network, choose_network
 from sb3_explore.networks.modules import mlp
 
 _initialize = partial(BasePolicy.init_weights, gain=math.sqrt(2))
 
 
 class Model(nn.Module):
-    """A module that chooses its own back end. The bonus gives it an optimiser if it has weights to train."""
+    """A module with its back ends. The bonus gives it an optimiser if it has weights to train."""
 
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__(*layers)
         self.optimizer: th.optim.Optimizer | None = None
-        self._backend = mlp_backend(type(self).as_mlp)
+        self.backends: Backends[Network] = Backends(type(self).as_mlps)
 
-    def as_mlp(self) -> Mlp | None:
+    def as_mlps(self, optimizer: th.optim.Optimizer | None) -> list[Mlp] | None:
         return None
 
-    def network(self) -> Network:
-        return self._backend(self, self.optimizer)
 
-    def predict(self, inputs: Any) -> np.ndarray:
-        return self._backend(self, self.optimizer, to_train=False).predict(inputs)
+def trainable(model: Model) -> Network:
+    """Return the network that runs ``model``, ready for a gradient step."""
+    return choose_network(model.backends, model, model.optimizer)
+
+
+def predict(model: Model, inputs: Any) -> np.ndarray:
+    return choose_network(model.backends, model, model.optimizer, to_train=False).predict(inputs)
 
 
 class Head(Model, nn.Sequential):
@@ -44,8 +47,8 @@ class Head(Model, nn.Sequential):
     def of_size(input_dim: int, net_arch: Sequence[int], output_dim: int) -> "Head":
         return Head(*mlp(input_dim, net_arch, output_dim).apply(_initialize))
 
-    def as_mlp(self) -> Mlp:
-        return Mlp(np.asarray, list(self))
+    def as_mlps(self, optimizer: th.optim.Optimizer | None) -> list[Mlp]:
+        return [Mlp(np.asarray, list(self), optimizer)]
 
 
 class Encoder(Model):
@@ -57,8 +60,8 @@ class Encoder(Model):
         self.extractor = _own_extractor(inputs)
         self.head = mlp(self.extractor.features_dim + action_dim, net_arch, output_dim).apply(_initialize)
 
-    def as_mlp(self) -> Mlp | None:
-        return Mlp(np.asarray, list(self.head)) if self._inputs.is_flat else None
+    def as_mlps(self, optimizer: th.optim.Optimizer | None) -> list[Mlp] | None:
+        return [Mlp(np.asarray, list(self.head), optimizer)] if self._inputs.is_flat else None
 
     def forward(self, inputs: Any) -> th.Tensor:
         """:param inputs: one tensor, if all is flat; otherwise the observation's parts, followed by any action"""
@@ -85,18 +88,18 @@ class Distillation(nn.Module):
         super().__init__()
         self.predictor = Encoder(inputs, net_arch, output_dim, action_dim)
         self.target = Encoder(inputs, net_arch, output_dim, action_dim).requires_grad_(False)
-        self._pair = self.predictor, self.target  # torch takes a microsecond to look up a submodule
 
-    def errors(self, inputs: Any) -> np.ndarray:
-        """Return f(s) − f̄(s)."""
-        predictor, target = self._pair
-        return predictor.predict(inputs) - target.predict(inputs)
 
-    def learn(self, inputs: Any, loss: Callable[[np.ndarray], Loss]) -> tuple[float, np.ndarray]:
-        """Take a gradient step on a loss of the errors. Return that loss and the errors, both from before the step."""
-        predictor = self.predictor.network()
-        errors = predictor.forward(inputs) - self.target.predict(inputs)
-        value, gradient = loss(errors)
-        predictor.backward(gradient)
-        predictor.step()
-        return value, errors
+def distillation_errors(pair: Distillation, inputs: Any) -> np.ndarray:
+    """Return f(s) − f̄(s)."""
+    return predict(pair.predictor, inputs) - predict(pair.target, inputs)
+
+
+def distil(pair: Distillation, inputs: Any, loss: Callable[[np.ndarray], Loss]) -> tuple[float, np.ndarray]:
+    """Take a gradient step on a loss of the errors. Return that loss and the errors, both from before the step."""
+    predictor = trainable(pair.predictor)
+    errors = predictor.forward(inputs) - predict(pair.target, inputs)
+    value, gradient = loss(errors)
+    predictor.backward(gradient)
+    predictor.step()
+    return value, errors

@@ -10,7 +10,7 @@ from torch import nn
 
 from sb3_explore.bonuses.dynamics import Dynamics
 from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
-from sb3_explore.bonuses.models import Distillation
+from sb3_explore.bonuses.models import Distillation, distil, distillation_errors
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
 from sb3_explore.errors import check_integer, check_number, check_size
 from sb3_explore.features.moments import Moments
@@ -119,12 +119,12 @@ class NGU(LearnedBonus):
         moments = self.error_moments
         if moments.count == 0 or moments.variance == 0:
             return np.array(batch.factors())
-        errors = squared_norms(self.distillation.errors(self.inputs(batch.next_observations)))
+        errors = squared_norms(distillation_errors(self.distillation, self.inputs(batch.next_observations)))
         surprise = (errors - moments.mean) / math.sqrt(moments.variance)
         return batch.factors() * (1 + surprise).clip(1, self.max_multiplier)
 
     def _learn(self, batch: Transitions) -> float:
-        loss, errors = self.distillation.learn(self.inputs(batch.next_observations), squared_error)
+        loss, errors = distil(self.distillation, self.inputs(batch.next_observations), squared_error)
         self.error_moments.update(squared_norms(errors))
         return loss + self.dynamics.learn(batch)
 

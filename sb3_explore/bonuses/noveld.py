@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_explore.bonuses.episodic_count import VisitMemory
 from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
-from sb3_explore.bonuses.models import Distillation
+from sb3_explore.bonuses.models import Distillation, distil, distillation_errors
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
 from sb3_explore.core.transitions import join, rows_differ, take
 from sb3_explore.errors import check_bool, check_integer, check_number
@@ -70,14 +70,16 @@ class NovelD(LearnedBonus):
     def _gains(self, observations: Observations, next_observations: Observations, rows: int) -> np.ndarray:
         ends = _ends_of_runs(observations, next_observations, rows)
         # Elsewhere s′ is the next row's s, as in a rollout or an n-step window, and needs no pass of its own.
-        errors = self.distillation.errors(self.inputs(join([observations, take(next_observations, ends)])))
+        errors = distillation_errors(
+            self.distillation, self.inputs(join([observations, take(next_observations, ends)]))
+        )
         novelty = np.sqrt(squared_norms(errors))
         after = novelty[1 : rows + 1].copy()
         after[ends] = novelty[rows:]
         return np.maximum(after - self.alpha * novelty[:rows], 0.0)
 
     def _learn(self, batch: Transitions) -> float:
-        return self.distillation.learn(self.inputs(batch.next_observations), distance)[0]
+        return distil(self.distillation, self.inputs(batch.next_observations), distance)[0]
 
 
 def _ends_of_runs(observations: Observations, next_observations: Observations, rows: int) -> np.ndarray:

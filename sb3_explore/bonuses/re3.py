@@ -1,14 +1,14 @@
 """Random encoders for efficient exploration (Seo et al., 2021)."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_explore.bonuses.learned import MAX_WIDTH, EncodingBonus
-from sb3_explore.bonuses.models import Encoder
+from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.models import Encoder, predict
 from sb3_explore.bonuses.squashed import SquashedSelection
 from sb3_explore.bonuses.subject import check_on, subject
 from sb3_explore.core import Transitions
@@ -20,7 +20,7 @@ _DISTANCES_AT_ONCE = 2**19
 
 
 @dataclass(eq=False)
-class RE3(EncodingBonus):
+class RE3(LearnedBonus):
     """ξ = ln(1 + D), where D is the distance to the k-th nearest other stored state, in frozen random features.
 
     :param on: judge the ``"state"``, the ``"next_state"`` or the ``"state_action"`` pair
@@ -36,6 +36,9 @@ class RE3(EncodingBonus):
     k: int = 3
     buffer_size: int = 4096
     feature_dim: int = 32
+    # Its encoder is frozen, so it takes no gradient steps.
+    learning_rate: float = field(default=0.0, init=False, repr=False)
+    batch_size: None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,7 +70,7 @@ class RE3(EncodingBonus):
         return self.networks.get_buffer("store")
 
     def _features(self, batch: Transitions) -> th.Tensor:
-        return th.as_tensor(self.encoder.predict(self._encode(*subject(batch, self.on))), device=self.device)
+        return th.as_tensor(predict(self.encoder, self._encode(*subject(batch, self.on))), device=self.device)
 
     def _score(self, batch: Transitions) -> np.ndarray:
         if self.steps_seen <= self.k:

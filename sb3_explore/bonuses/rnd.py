@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
-from sb3_explore.bonuses.models import Distillation
+from sb3_explore.bonuses.models import Distillation, distil, distillation_errors
 from sb3_explore.bonuses.subject import check_on, subject
 from sb3_explore.core import Transitions
 from sb3_explore.errors import check_integer
@@ -39,7 +39,7 @@ class RND(LearnedBonus):
         return {"predictor": self.predictor, "target": self.target}
 
     def _score(self, batch: Transitions) -> np.ndarray:
-        return squared_norms(self.distillation.errors(self._encode(*subject(batch, self.on))))
+        return squared_norms(distillation_errors(self.distillation, self._encode(*subject(batch, self.on))))
 
     def _learn(self, batch: Transitions) -> float:
-        return self.distillation.learn(self._encode(*subject(batch, self.on)), squared_error)[0]
+        return distil(self.distillation, self._encode(*subject(batch, self.on)), squared_error)[0]

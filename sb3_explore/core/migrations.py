@@ -44,10 +44,20 @@ def unpickle(data: bytes) -> Any:
 
 def _rebuild(bonus: Any) -> None:
     attributes = vars(bonus)
-    if "optimizer" in attributes:
-        bonus.optimizers = [attributes.pop("optimizer")]
+    if "networks" in attributes:
+        bonus.optimizers = [attributes.pop("optimizer")] if "optimizer" in attributes else []
+        attributes.setdefault("_waiting", [])
     state = bonus.state_dict()
-    for name in ("_chunk", "_view", "_views", "_action_inputs", "encoder", "inverse_model", "forward_model"):
+    for name in (
+        "_chunk",
+        "_view",
+        "_views",
+        "_action_inputs",
+        "_recent_loss",
+        "encoder",
+        "inverse_model",
+        "forward_model",
+    ):
         attributes.pop(name, None)
     bonus.build()
     bonus.load_state_dict(state)

@@ -57,7 +57,7 @@ class Inputs:
     def __call__(self, observations: Observations) -> Any:
         """Return one array of rows if every part is flat, and otherwise a list of the parts."""
         parts = [
-            coder(array, self.reads_codes) if type(coder) is _Scaled else coder(array)
+            _scale(coder, array, self.reads_codes) if type(coder) is _Scaled else coder(array)
             for coder, array in zip(self._coders, self.selection(observations), strict=True)
         ]
         if not self.is_flat:
@@ -75,15 +75,16 @@ class Inputs:
     def update(self, observations: Observations) -> None:
         """Follow the mean and variance of unbounded values."""
         for coder, array in zip(self._coders, self.selection(observations), strict=True):
-            if isinstance(coder, _Scaled):
-                coder.update(array)
+            if isinstance(coder, _Scaled) and len(coder.unbounded):
+                coder.moments.update(array.reshape(len(array), -1)[:, coder.unbounded])
+                _standardise_by(coder, coder.moments)
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [coder.moments.state_dict() for coder in self._coders if isinstance(coder, _Scaled)]
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
         for coder, moments in zip([c for c in self._coders if isinstance(c, _Scaled)], state, strict=True):
-            coder.set_moments(Moments(**moments))
+            _standardise_by(coder, Moments(**moments))
 
 
 class ExtractorInputs(Inputs):
@@ -155,45 +156,44 @@ def _channels_last(space: spaces.Space) -> bool:
 
 
 class _Scaled:
+    """How a Box is scaled: (x − centre)·gain, within low and high."""
+
     def __init__(self, space: spaces.Box) -> None:
         low, width, bounded = finite_bounds(space)
         # Single precision would lose the small changes of a large 64-bit value.
         precision = np.float64 if space.dtype.itemsize > 4 and not bounded.all() else np.float32
-        self._centre = np.where(bounded, low + width / 2, 0).astype(precision)[None]
-        self._gain = np.where(bounded, 2 / width, 1).astype(precision)[None]
-        self._unbounded = np.flatnonzero(~bounded)
-        self._high = np.where(bounded, np.inf, _STANDARD_LIMIT).astype(np.float32)[None]
-        self._low = -self._high
-        self._is_bytes = is_bytes(space)
-        self._picture_shape = space.shape if is_picture(space) else None
-        self._transposed = is_picture(space) and _channels_last(space)
-        self.shape = tuple(np.roll(self._picture_shape or (len(low),), int(self._transposed)).tolist())
+        self.centre = np.where(bounded, low + width / 2, 0).astype(precision)[None]
+        self.gain = np.where(bounded, 2 / width, 1).astype(precision)[None]
+        self.unbounded = np.flatnonzero(~bounded)
+        self.high = np.where(bounded, np.inf, _STANDARD_LIMIT).astype(np.float32)[None]
+        self.low = -self.high
+        self.is_bytes = is_bytes(space)
+        self.picture_shape = space.shape if is_picture(space) else None
+        self.transposed = is_picture(space) and _channels_last(space)
+        self.shape = tuple(np.roll(self.picture_shape or (len(low),), int(self.transposed)).tolist())
         self.moments = Moments()
 
-    def __call__(self, array: np.ndarray, reads_codes: bool) -> np.ndarray:
-        array = array.reshape(len(array), self._gain.size)
-        values = array.astype(self._centre.dtype)
-        values -= self._centre
-        if self._is_bytes and reads_codes and True in (rows := holds_codes(array)).tolist():
-            values[rows] += (_CODE_GAIN - 1) * array[rows].astype(values.dtype)
-        values *= self._gain
-        values = values.astype(np.float32, copy=False)
-        if len(self._unbounded):
-            np.minimum(np.maximum(values, self._low, out=values), self._high, out=values)
-        if self._picture_shape is None:
-            return values
-        values = values.reshape(len(array), *self._picture_shape)
-        return values.transpose(0, 3, 1, 2) if self._transposed else values
 
-    def update(self, array: np.ndarray) -> None:
-        if len(self._unbounded):
-            self.moments.update(array.reshape(len(array), -1)[:, self._unbounded])
-            self.set_moments(self.moments)
+def _scale(part: _Scaled, array: np.ndarray, reads_codes: bool) -> np.ndarray:
+    array = array.reshape(len(array), part.gain.size)
+    values = array.astype(part.centre.dtype)
+    values -= part.centre
+    if part.is_bytes and reads_codes and True in (rows := holds_codes(array)).tolist():
+        values[rows] += (_CODE_GAIN - 1) * array[rows].astype(values.dtype)
+    values *= part.gain
+    values = values.astype(np.float32, copy=False)
+    if len(part.unbounded):
+        np.minimum(np.maximum(values, part.low, out=values), part.high, out=values)
+    if part.picture_shape is None:
+        return values
+    values = values.reshape(len(array), *part.picture_shape)
+    return values.transpose(0, 3, 1, 2) if part.transposed else values
 
-    def set_moments(self, moments: Moments) -> None:
-        self.moments = moments
-        self._centre[0, self._unbounded] = moments.mean
-        self._gain[0, self._unbounded] = 1 / np.sqrt(moments.variance + 1e-12)
+
+def _standardise_by(part: _Scaled, moments: Moments) -> None:
+    part.moments = moments
+    part.centre[0, part.unbounded] = moments.mean
+    part.gain[0, part.unbounded] = 1 / np.sqrt(moments.variance + 1e-12)
 
 
 class _Codes:

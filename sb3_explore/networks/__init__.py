@@ -5,6 +5,7 @@ NumPy, on the memory of torch's own parameters. Everything else goes through aut
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -13,9 +14,9 @@ from torch import nn
 
 from sb3_explore.networks.autograd import AutogradNetwork
 from sb3_explore.networks.flat import FlatNetwork
-from sb3_explore.networks.plain import Mlp, Watch, is_plain, watch_outputs, watch_training
+from sb3_explore.networks.plain import Mlp, is_plain, watch_outputs, watch_training
 
-__all__ = ["AutogradNetwork", "Backend", "FlatNetwork", "Mlp", "Network", "mlp_backend"]
+__all__ = ["AutogradNetwork", "Backends", "FlatNetwork", "Mlp", "Network", "choose_network"]
 
 Built = TypeVar("Built")
 
@@ -44,61 +45,47 @@ class Network(Protocol):
         """Clip that gradient, and take the optimiser's step. A gradient that is not finite raises instead."""
 
 
-class Backend(Generic[Built]):
-    """Chooses the back end for some modules, and chooses again when someone alters them.
+def _flat_network(mlps: Sequence[Mlp], *_: Any) -> Any:
+    return FlatNetwork(*mlps)
 
-    :param describe: gives the modules as MLPs, or None if they are not of that shape
+
+def _autograd_network(module: nn.Module, optimizer: th.optim.Optimizer | None) -> Any:
+    return AutogradNetwork(module, [module], optimizer)
+
+
+@dataclass(eq=False)
+class Backends(Generic[Built]):
+    """The two ways to run some modules and optimisers. The defaults suit one module and its optimiser, or None.
+
+    :param describe: gives them as MLPs, or None if they are not of that shape
     :param flat: makes the NumPy back end from those MLPs, followed by the modules and optimisers
     :param autograd: makes the other back end from the modules and optimisers
     """
 
-    _outputs: Watch
-    _training: Watch
-
-    def __init__(
-        self,
-        describe: Callable[..., Sequence[Mlp] | None],
-        flat: Callable[..., Built],
-        autograd: Callable[..., Built],
-    ) -> None:
-        self._describe, self._flat, self._autograd = describe, flat, autograd
-        self._parts: tuple[Any, ...] = ()
+    describe: Callable[..., Sequence[Mlp] | None]
+    flat: Callable[..., Built] = _flat_network
+    autograd: Callable[..., Built] = _autograd_network
+    #: The latest choice: what it was made for, two functions that tell whether that has changed, and the network.
+    latest: tuple[Any, ...] = field(default=((), None, None, None), init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a NumPy view no longer follows the weights, so a copy chooses afresh.
-        return Backend, (self._describe, self._flat, self._autograd)
-
-    def __call__(self, *parts: nn.Module | th.optim.Optimizer | None, to_train: bool = True) -> Built:
-        """Return the network that runs these modules and optimisers as they are now.
-
-        :param to_train: false spares the look at what matters only to gradient steps
-        """
-        if parts != self._parts or self._outputs.has_changed() or (to_train and self._training.has_changed()):
-            modules = [part for part in parts if isinstance(part, nn.Module)]
-            optimizers = [part for part in parts if part is not None and not isinstance(part, nn.Module)]
-            mlps = self._describe(*parts)
-            if mlps is not None and is_plain(modules, mlps):
-                self._network = self._flat(mlps, *parts)
-            else:
-                self._network = self._autograd(*parts)
-            self._outputs, self._training = watch_outputs(modules), watch_training(modules, optimizers)
-            self._parts = parts
-        return self._network
+        return Backends, (self.describe, self.flat, self.autograd)
 
 
-def mlp_backend(describe: Callable[[Any], Mlp | None]) -> Backend[Any]:
-    """Return the choice for one module with one output. Call it with the module, and its optimiser or None."""
-    return Backend(_OneMlp(describe), _flat_network, AutogradNetwork.of_module)
+def choose_network(
+    backends: Backends[Built], *parts: nn.Module | th.optim.Optimizer | None, to_train: bool = True
+) -> Built:
+    """Return the network that runs these modules and optimisers as they are now. The last one serves until they change.
 
-
-class _OneMlp:
-    def __init__(self, describe: Callable[[Any], Mlp | None]) -> None:
-        self._describe = describe
-
-    def __call__(self, module: nn.Module, optimizer: th.optim.Optimizer | None) -> list[Mlp] | None:
-        mlp = self._describe(module)
-        return None if mlp is None else [mlp._replace(optimizer=optimizer)]
-
-
-def _flat_network(mlps: Sequence[Mlp], *_: Any) -> FlatNetwork:
-    return FlatNetwork(mlps[0])
+    :param to_train: false spares the look at what matters only to gradient steps
+    """
+    chosen_for, outputs_changed, training_changed, network = backends.latest
+    if parts != chosen_for or outputs_changed() or (to_train and training_changed()):
+        modules = [part for part in parts if isinstance(part, nn.Module)]
+        optimizers = [part for part in parts if part is not None and not isinstance(part, nn.Module)]
+        mlps = backends.describe(*parts)
+        is_flat = mlps is not None and is_plain(modules, mlps)
+        network = backends.flat(mlps, *parts) if is_flat else backends.autograd(*parts)
+        backends.latest = parts, watch_outputs(modules), watch_training(modules, optimizers), network
+    return network

@@ -27,10 +27,6 @@ class AutogradNetwork:
         if optimizer is not None:
             fuse(optimizer)
 
-    @staticmethod
-    def of_module(module: nn.Module, optimizer: th.optim.Optimizer | None) -> "AutogradNetwork":
-        return AutogradNetwork(module, [module], optimizer)
-
     def encode(self, observations: Any) -> Any:
         return map_arrays(self.tensor, observations)
 

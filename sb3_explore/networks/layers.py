@@ -1,12 +1,9 @@
-"""Torch's common layers in NumPy, on views of their weights.
-
-``forward`` may overwrite its input, unless the layer is linear. ``backward`` takes the input and output of that call
-and the gradient at the output, which it may overwrite, and returns the gradient at the input.
-"""
+"""Torch's common layers in NumPy, as pairs of functions on views of their weights."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
@@ -16,22 +13,19 @@ from sb3_explore.formulas.scalars import multiples
 _ZEROS = np.zeros(2**18, np.float32)
 
 
-class Layer:
-    def __init__(self, module: Any) -> None:
-        pass
+class Layer(NamedTuple):
+    """One layer's two passes.
 
-    @staticmethod
-    def can_run(module: Any) -> bool:
-        return True
+    :param forward: maps the input to the output. It may overwrite the input, unless the layer is linear.
+    :param backward: takes that input and output, and the gradient at the output, which it may overwrite. It fills in
+        the gradients of any weights, and returns the gradient at the input. A first layer leaves that last part out.
+    """
 
-    def forward(self, x: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def backward(self, x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
+    forward: Callable[[np.ndarray], np.ndarray]
+    backward: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=2048)
 def _zeros(shape: tuple[int, ...]) -> np.ndarray:
     """NumPy combines two arrays of one shape several times as fast as an array and a number."""
     size = math.prod(shape)
@@ -44,171 +38,161 @@ def _ones(size: int) -> np.ndarray:
     return np.ones(size, np.float32)
 
 
-class _Weighted(Layer):
-    def __init__(self, module: Any) -> None:
-        self.weight, self.bias = module.weight.detach().numpy(), module.bias.detach().numpy()[None]
-        if module.weight.grad is not None and module.bias.grad is not None:
-            self.weight_gradient, self.bias_gradient = module.weight.grad.numpy(), module.bias.grad.numpy()
-
-    @staticmethod
-    def can_run(module: Any) -> bool:
-        return module.weight is not None and module.bias is not None
+def _views(module: Any) -> list[Any]:
+    """Return the weight and the bias, and then their gradients if they are trained."""
+    tensors = [module.weight, module.bias, module.weight.grad, module.bias.grad]
+    return [None if tensor is None else tensor.detach().numpy() for tensor in tensors]
 
 
-class Linear(_Weighted):
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
-        self._transposed = self.weight.T
+def linear(module: nn.Linear, is_first: bool = False) -> Layer:
+    weight, bias, weight_gradient, bias_gradient = _views(module)
+    transposed, bias = weight.T, bias[None]
 
-    def forward(self, x: np.ndarray) -> np.ndarray:
-        y = x.dot(self._transposed)
-        y += self.bias if len(y) == 1 else self.bias.repeat(len(y), 0)  # quicker than broadcasting
+    def forward(x: np.ndarray) -> np.ndarray:
+        y = x.dot(transposed)
+        y += bias if len(y) == 1 else bias.repeat(len(y), 0)  # quicker than broadcasting
         return y
 
-    def backward_to_weights(self, x: np.ndarray, gradient: np.ndarray) -> None:
-        gradient.T.dot(x, self.weight_gradient)
-        _ones(len(x)).dot(gradient, self.bias_gradient)
+    def backward(x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        gradient.T.dot(x, weight_gradient)
+        _ones(len(x)).dot(gradient, bias_gradient)
+        return gradient if is_first else gradient.dot(weight)
 
-    def backward(self, x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        self.backward_to_weights(x, gradient)
-        return gradient.dot(self.weight)
+    return Layer(forward, backward)
 
 
-class LinearOnOneHot(Linear):
-    """A wide first layer. Where each row has at most one entry that is not zero, it looks that column up."""
+def linear_on_one_hot(module: nn.Linear) -> Layer:
+    """A wide first layer. For as long as each row has at most one entry that is not zero, it looks that column up."""
+    weight, bias, weight_gradient, bias_gradient = _views(module)
+    dense, is_one_hot = linear(module, is_first=True), True
 
-    _may_be_one_hot = True
+    def hot_entries(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        columns = x.argmax(axis=1)
+        return columns, x.take(multiples(x.shape[1], len(x)) + columns)[:, None]
 
-    def _hot_entries(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        if self._may_be_one_hot and len(x) > 1:
-            columns = x.argmax(axis=1)
-            values = x.take(multiples(x.shape[1], len(x)) + columns)
-            if np.count_nonzero(x != _zeros(x.shape)) == np.count_nonzero(values):
-                return columns, values[:, None]
-            self._may_be_one_hot = False
-        return None
+    def forward(x: np.ndarray) -> np.ndarray:
+        nonlocal is_one_hot
+        if is_one_hot and len(x) > 1:
+            columns, values = hot_entries(x)
+            if is_one_hot := np.count_nonzero(x != _zeros(x.shape)) == np.count_nonzero(values):
+                return np.multiply(weight.take(columns, axis=1).T, values, order="C") + bias
+        return dense.forward(x)
 
-    def forward(self, x: np.ndarray) -> np.ndarray:
-        self._input, self._hot = x, self._hot_entries(x)
-        if self._hot is None:
-            return super().forward(x)
-        columns, values = self._hot
-        return np.multiply(self.weight.take(columns, axis=1).T, values, order="C") + self.bias
-
-    def backward_to_weights(self, x: np.ndarray, gradient: np.ndarray) -> None:
-        hot = self._hot if self._input is x else None  # the layer may have predicted since
-        if hot is None or len(x) > len(self._transposed) // 2:
-            super().backward_to_weights(x, gradient)
-            return
-        columns, values = hot
-        self.weight_gradient.fill(0)
+    def backward(x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        if not (is_one_hot and 1 < len(x) <= x.shape[1] // 2):
+            return dense.backward(x, y, gradient)
+        columns, values = hot_entries(x)
+        weight_gradient.fill(0)
         # Rows with the same column each write the sum over all of them.
-        self.weight_gradient[:, columns] = gradient.T.dot((columns[:, None] == columns) * values)
-        _ones(len(x)).dot(gradient, self.bias_gradient)
+        weight_gradient[:, columns] = gradient.T.dot((columns[:, None] == columns) * values)
+        _ones(len(x)).dot(gradient, bias_gradient)
+        return gradient
+
+    return Layer(forward, backward)
 
 
-class StackedLinear:
-    """The same linear layer of several MLPs. Each array has a first axis over the MLPs."""
+def stacked_linear(weights: np.ndarray, biases: np.ndarray, is_first: bool) -> Layer:
+    """The same linear layer of several MLPs. Both arrays are [parameter or gradient, MLPs, values]."""
+    bias, bias_gradient = biases
+    weight, weight_gradient = weights.reshape(2, *bias.shape, -1)
+    transposed, bias = weight.swapaxes(1, 2), bias[:, None]
 
-    def __init__(
-        self, weight: np.ndarray, weight_gradient: np.ndarray, bias: np.ndarray, bias_gradient: np.ndarray
-    ) -> None:
-        self._weight, self._weight_gradient = weight.reshape(*bias.shape, -1), weight_gradient.reshape(*bias.shape, -1)
-        self._transposed, self._bias, self._bias_gradient = self._weight.swapaxes(1, 2), bias[:, None], bias_gradient
-
-    def forward(self, x: np.ndarray) -> np.ndarray:
-        y = x @ self._transposed
-        y += self._bias.repeat(y.shape[1], 1)
+    def forward(x: np.ndarray) -> np.ndarray:
+        y = x @ transposed
+        y += bias.repeat(y.shape[1], 1)
         return y
 
-    def backward_to_weights(self, x: np.ndarray, gradient: np.ndarray) -> None:
-        np.matmul(gradient.swapaxes(1, 2), x, self._weight_gradient)
-        np.matmul(_ones(gradient.shape[1]), gradient, self._bias_gradient)
-
-    def backward(self, x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        self.backward_to_weights(x, gradient)
+    def backward(x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        np.matmul(gradient.swapaxes(1, 2), x, weight_gradient)
+        np.matmul(_ones(gradient.shape[1]), gradient, bias_gradient)
+        if is_first:
+            return gradient
         # With one output the product is an outer one, for which matmul has no quick way.
-        return gradient * self._weight if gradient.shape[2] == 1 else gradient @ self._weight
+        return gradient * weight if gradient.shape[2] == 1 else gradient @ weight
+
+    return Layer(forward, backward)
 
 
-class LayerNorm(_Weighted):
-    def __init__(self, module: nn.LayerNorm) -> None:
-        super().__init__(module)
-        self._eps = module.eps
-        self._averaging = np.full((len(self.weight), 1), 1 / len(self.weight), np.float32)
+def layer_norm(module: nn.LayerNorm) -> Layer:
+    weight, bias, weight_gradient, bias_gradient = _views(module)
+    averaging = np.full((len(weight), 1), 1 / len(weight), np.float32)
 
-    def forward(self, x: np.ndarray) -> np.ndarray:
-        x -= x.dot(self._averaging)
-        inverse_deviation = (np.square(x).dot(self._averaging) + self._eps) ** -0.5
-        x *= inverse_deviation
-        self._inverse_deviation = inverse_deviation
-        return x * self.weight + self.bias
+    def standardise(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        centred = x - x.dot(averaging)
+        inverse_deviation = (np.square(centred).dot(averaging) + module.eps) ** -0.5
+        return centred * inverse_deviation, inverse_deviation
 
-    def backward(self, x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        # By now x holds the standardised input.
-        ones = _ones(len(x))
-        ones.dot(gradient * x, self.weight_gradient)
-        ones.dot(gradient, self.bias_gradient)
-        gradient *= self.weight
-        gradient -= gradient.dot(self._averaging) + x * (gradient * x).dot(self._averaging)
-        gradient *= self._inverse_deviation
+    latest: tuple[Any, ...] = (None,)
+
+    def forward(x: np.ndarray) -> np.ndarray:
+        nonlocal latest
+        latest = (x, *standardise(x))
+        return latest[1] * weight + bias
+
+    def backward(x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        standard, inverse_deviation = latest[1:] if latest[0] is x else standardise(x)
+        _ones(len(x)).dot(gradient * standard, weight_gradient)
+        _ones(len(x)).dot(gradient, bias_gradient)
+        gradient *= weight
+        gradient -= gradient.dot(averaging) + standard * (gradient * standard).dot(averaging)
+        gradient *= inverse_deviation
         return gradient
 
-
-class ReLU(Layer):
-    def forward(self, x: np.ndarray) -> np.ndarray:
-        return np.maximum(x, _zeros(x.shape), out=x)
-
-    def backward(self, x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        gradient *= (y > _zeros(y.shape)).astype(np.float32)
-        return gradient
+    return Layer(forward, backward)
 
 
-class Tanh(Layer):
-    def forward(self, x: np.ndarray) -> np.ndarray:
-        return np.tanh(x, x)
+def relu(module: nn.ReLU) -> Layer:
+    return Layer(
+        lambda x: np.maximum(x, _zeros(x.shape), out=x),
+        lambda x, y, gradient: np.multiply(gradient, (y > _zeros(y.shape)).astype(np.float32), gradient),
+    )
 
-    def backward(self, x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+
+def tanh(module: nn.Tanh) -> Layer:
+    def backward(x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         scaled = gradient * y
         scaled *= y
         gradient -= scaled
         return gradient
 
-
-class LeakyReLU(Layer):
-    def __init__(self, module: nn.LeakyReLU) -> None:
-        self._slope = module.negative_slope
-
-    @staticmethod
-    def can_run(module: Any) -> bool:
-        return 0 <= module.negative_slope <= 1
-
-    def forward(self, x: np.ndarray) -> np.ndarray:
-        return np.maximum(x, self._slope * x)
-
-    def backward(self, x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        gradient *= np.maximum((y > 0).astype(np.float32), self._slope)
-        return gradient
+    return Layer(lambda x: np.tanh(x, x), backward)
 
 
-class ELU(Layer):
-    @staticmethod
-    def can_run(module: Any) -> bool:
-        return module.alpha == 1
-
-    def forward(self, x: np.ndarray) -> np.ndarray:
-        return np.maximum(x, np.expm1(np.minimum(x, 0)))
-
-    def backward(self, x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        gradient *= np.minimum(y, 0) + 1
-        return gradient
+def leaky_relu(module: nn.LeakyReLU) -> Layer:
+    slope = module.negative_slope
+    return Layer(
+        lambda x: np.maximum(x, slope * x),
+        lambda x, y, gradient: gradient * np.maximum((x > 0).astype(np.float32), slope),
+    )
 
 
-LAYERS: dict[type, type[Layer]] = {
-    nn.Linear: Linear,
-    nn.LayerNorm: LayerNorm,
-    nn.ReLU: ReLU,
-    nn.Tanh: Tanh,
-    nn.LeakyReLU: LeakyReLU,
-    nn.ELU: ELU,
+def elu(module: nn.ELU) -> Layer:
+    return Layer(
+        lambda x: np.maximum(x, np.expm1(np.minimum(x, 0))),
+        lambda x, y, gradient: gradient * (np.minimum(y, 0) + 1),
+    )
+
+
+LAYERS: dict[type, Callable[[Any], Layer]] = {
+    nn.Linear: linear,
+    nn.LayerNorm: layer_norm,
+    nn.ReLU: relu,
+    nn.Tanh: tanh,
+    nn.LeakyReLU: leaky_relu,
+    nn.ELU: elu,
 }
+
+
+def can_run(module: Any, following: Any) -> bool:
+    """Tell whether this file has the module with its settings, in front of the ``following`` one or of None."""
+    kind = type(module)
+    if kind in (nn.Linear, nn.LayerNorm):
+        return module.weight is not None and module.bias is not None
+    # An activation's way back needs its output, which only these two leave as it is.
+    is_kept = isinstance(following, nn.Linear | nn.LayerNorm)
+    return (
+        kind in LAYERS
+        and is_kept
+        and getattr(module, "alpha", 1) == 1
+        and 0 <= getattr(module, "negative_slope", 0) <= 1
+    )

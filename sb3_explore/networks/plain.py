@@ -13,7 +13,7 @@ import torch as th
 from torch import nn
 from torch.nn.modules import module as module_globals
 
-from sb3_explore.networks.layers import LAYERS
+from sb3_explore.networks.layers import can_run
 
 # Past this many weights in one network the arithmetic outweighs torch's overhead, and torch can use every core.
 _MOST_WEIGHTS = 500_000
@@ -62,7 +62,7 @@ def _is_plain_mlp(mlp: Mlp) -> bool:
     return (
         bool(mlp.layers)
         and type(mlp.layers[0]) is type(mlp.layers[-1]) is nn.Linear
-        and all(type(layer) in LAYERS and LAYERS[type(layer)].can_run(layer) for layer in mlp.layers)
+        and all(map(can_run, mlp.layers, [*mlp.layers[1:], None]))
         and all(type(parameter) is nn.Parameter and parameter.dtype == th.float32 for parameter in parameters)
         and sum(parameter.numel() for parameter in parameters) <= _MOST_WEIGHTS
         and (mlp.optimizer is None or _is_plain_adam(mlp.optimizer, mlp.parameter_group(), parameters))
@@ -103,30 +103,26 @@ def _tensors(modules: Iterable[nn.Module]) -> list[th.Tensor]:
     return [tensor for module in modules for tensor in chain(module.parameters(), module.buffers())]
 
 
-class Watch:
-    """Notices that some tables or tensors are no longer as they were. A look takes a microsecond or two."""
+def _watch(sized: list[Any], held: list[dict[Any, Any]], look: Callable[[], list[Any]]) -> Callable[[], bool]:
+    """Return a function that tells, in a microsecond or two, whether anything has changed.
 
-    def __init__(self, sized: list[Any], held: list[dict[Any, Any]], look: Callable[[], list[Any]]) -> None:
-        self._sized, self._look = [*sized, *held], look
-        self._contents = [table.values() for table in held]
-        self._sizes, self._values, self._state = list(map(len, self._sized)), list(chain(*self._contents)), look()
-
-    def has_changed(self) -> bool:
-        return not (
-            list(map(len, self._sized)) == self._sizes
-            and all(map(is_, chain(*self._contents), self._values))
-            and self._look() == self._state
-        )
+    :param sized: containers whose length is watched
+    :param held: tables whose very values are watched
+    :param look: gives whatever else is watched
+    """
+    sized, contents = [*sized, *held], [table.values() for table in held]
+    sizes, values, state = list(map(len, sized)), list(chain(*contents)), look()
+    return lambda: not (list(map(len, sized)) == sizes and all(map(is_, chain(*contents), values)) and look() == state)
 
 
-def watch_outputs(modules: Sequence[nn.Module]) -> Watch:
+def watch_outputs(modules: Sequence[nn.Module]) -> Callable[[], bool]:
     """Watch for a layer or tensor that is replaced, moved or hooked."""
     parts, tensors = [part for module in modules for part in module.modules()], _tensors(modules)
     held = [table for part in parts for table in (part._modules, part._parameters, part._buffers) if table]
-    return Watch([*_hook_tables(parts), *map(vars, parts)], held, lambda: list(map(th.Tensor.data_ptr, tensors)))
+    return _watch([*_hook_tables(parts), *map(vars, parts)], held, lambda: list(map(th.Tensor.data_ptr, tensors)))
 
 
-def watch_training(modules: Sequence[nn.Module], optimizers: Sequence[th.optim.Optimizer]) -> Watch:
+def watch_training(modules: Sequence[nn.Module], optimizers: Sequence[th.optim.Optimizer]) -> Callable[[], bool]:
     """Watch for a parameter that is frozen or hooked, and for an optimiser that is reset, loaded or hooked."""
     parameters = [parameter for module in modules for parameter in module.parameters()]
     sized = [*_step_hook_tables(optimizers), *(optimizer.param_groups for optimizer in optimizers)]
@@ -134,4 +130,4 @@ def watch_training(modules: Sequence[nn.Module], optimizers: Sequence[th.optim.O
     held: list[Any] = [
         table for optimizer in optimizers for table in (vars(optimizer), optimizer.state, *optimizer.state.values())
     ]
-    return Watch(sized, held, lambda: [*map(_requires_grad, parameters), *map(any, map(_tensor_hooks, parameters))])
+    return _watch(sized, held, lambda: [*map(_requires_grad, parameters), *map(any, map(_tensor_hooks, parameters))])

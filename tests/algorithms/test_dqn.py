@@ -196,7 +196,7 @@ def test_batches_prepared_ahead_have_the_targets_of_their_own_moment(disturb):
         goes_on = 1 - buffer.dones[rows, 0] + buffer.timeouts[rows, 0]
         expected = buffer.rewards[rows, 0] + 0.5 * model.bonus.score(steps) + 0.99 * goes_on * values
         assert_allclose(targets, expected, atol=1e-4)
-        held.append(len(model._backends.lookahead._batches))
+        held.append(len(model._backends.batches_ahead))
         return BonusDQN._descend(model, inputs, actions, targets)
 
     settings = {"buffer_size": 2000, "learning_starts": 1030, "train_freq": 4, "gradient_steps": 1}

@@ -15,6 +15,7 @@ from torch import nn
 
 from sb3_explore import RND, BonusDQN, CountBonus, DualCriticPPO, GridExtractor, make_bonus
 from sb3_explore.algorithms.actor_critic import FlatActorCritic
+from sb3_explore.bonuses.models import trainable
 from sb3_explore.networks import FlatNetwork
 from tests.toys import FORCES, OWN, PLANE, AtRolloutEnd, TinyGrid, envs_for, scripted_envs, tiny, train, weights
 
@@ -76,7 +77,7 @@ def test_small_plain_networks_run_in_numpy(algorithm, space):
     model = train(algorithm, "noveld", scripted_envs(space=space))
     network = model._backends.online if algorithm is BonusDQN else model._network()
     assert isinstance(network, FlatNetwork | FlatActorCritic)
-    assert isinstance(model.bonus.distillation.predictor.network(), FlatNetwork)
+    assert isinstance(trainable(model.bonus.distillation.predictor), FlatNetwork)
 
 
 @each_pair

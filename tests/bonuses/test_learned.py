@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_explore import RND, UsageError, check_bonus, make_bonus
 from sb3_explore.bonuses.learned import LearnedBonus
-from sb3_explore.bonuses.models import Encoder
+from sb3_explore.bonuses.models import Encoder, predict, trainable
 from tests.bonuses.steps import noise, patch, pushes, ready, set_linear, steps
 
 
@@ -24,11 +24,11 @@ class Watched(LearnedBonus):
         return {"encoder": self.encoder}
 
     def _score(self, batch):
-        return self.encoder.predict(self._encode(batch.observations))[:, 0]
+        return predict(self.encoder, self._encode(batch.observations))[:, 0]
 
     def _learn(self, batch):
         self.minibatches.append(batch.observations[:, 0].tolist())
-        network = self.encoder.network()
+        network = trainable(self.encoder)
         outputs = network.forward(self._encode(batch.observations))
         network.backward(outputs * 0 + 1 / len(batch))
         network.step()

@@ -1,6 +1,7 @@
 """Both back ends take the steps that plain torch takes, and NumPy is chosen only where it gives the same."""
 
 from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,16 +10,20 @@ from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
-from sb3_explore.networks import AutogradNetwork, FlatNetwork, Mlp, mlp_backend
-from sb3_explore.networks.flat import SideBySide, Stacked
+from sb3_explore.networks import AutogradNetwork, Backends, FlatNetwork, Mlp, choose_network
+from sb3_explore.networks.flat import can_stack
 from sb3_explore.networks.threads import one_blas_thread
 from tests.toys import weights
 
 ROWS = np.linspace(-3, 3, 10, dtype=np.float32).reshape(5, 2)
 
 
-def as_mlp(module):
-    return Mlp(np.asarray, list(module))
+def as_mlps(module, optimizer):
+    return [Mlp(np.asarray, list(module), optimizer)]
+
+
+def chooser():
+    return partial(choose_network, Backends(as_mlps))
 
 
 def every_layer():
@@ -54,7 +59,7 @@ def test_steps_are_torchs_clipped_steps(back_end, cls, kwargs):
     ours, theirs = (cls(each.parameters(), 0.01, **kwargs) for each in (module, twin))
     if back_end is AutogradNetwork:
         module.register_forward_hook(lambda *_: None)
-    network = mlp_backend(as_mlp)(module, ours)
+    network = chooser()(module, ours)
     assert type(network) is back_end
     for size in (1, 100, 0.01, 5):
         our_step(network, ROWS, size)
@@ -63,7 +68,7 @@ def test_steps_are_torchs_clipped_steps(back_end, cls, kwargs):
     assert_allclose(network.predict(np.tile(ROWS, (500, 1)))[-5:], twin(th.from_numpy(ROWS)).detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("make", [lambda m, o: FlatNetwork(as_mlp(m)._replace(optimizer=o)), AutogradNetwork.of_module])
+@pytest.mark.parametrize("make", [lambda m, o: FlatNetwork(*as_mlps(m, o)), lambda m, o: AutogradNetwork(m, [m], o)])
 def test_the_gradient_at_the_inputs(make):
     module, rows = every_layer(), th.tensor(ROWS, requires_grad=True)
     (expected,) = th.autograd.grad(module(rows).square().sum() / 2, rows)
@@ -73,7 +78,7 @@ def test_the_gradient_at_the_inputs(make):
 
 
 def test_torch_and_numpy_can_take_turns_with_one_optimiser():
-    module, twin, backend = every_layer(), every_layer(), mlp_backend(as_mlp)
+    module, twin, backend = every_layer(), every_layer(), chooser()
     ours, theirs = (th.optim.Adam(each.parameters(), 0.01) for each in (module, twin))
     for _ in range(3):
         torch_step(module, ours, ROWS)
@@ -89,7 +94,7 @@ def test_a_wide_first_layer_gives_the_same_whether_or_not_it_looks_columns_up(ho
     rows[range(5), [7, 0, 7, 199, 7]] = hot
     module = nn.Sequential(nn.Linear(200, 3), nn.Tanh(), nn.Linear(3, 2))
     twin = deepcopy(module)
-    network, theirs = mlp_backend(as_mlp)(module, th.optim.Adam(module.parameters())), th.optim.Adam(twin.parameters())
+    network, theirs = chooser()(module, th.optim.Adam(module.parameters())), th.optim.Adam(twin.parameters())
     for batch in (rows, rows[::-1].copy(), rows + 0.1):
         our_step(network, batch)
         torch_step(twin, theirs, batch)
@@ -98,18 +103,17 @@ def test_a_wide_first_layer_gives_the_same_whether_or_not_it_looks_columns_up(ho
 
 
 @pytest.mark.parametrize("outputs", [(3, 1, 1), (1, 1)])
-@pytest.mark.parametrize("cls", [Stacked, SideBySide])
-def test_networks_trained_together_keep_their_own_clipping_rate_and_step_count(cls, outputs):
+def test_networks_trained_together_keep_their_own_clipping_rate_and_step_count(outputs):
     modules = [nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, size)) for size in outputs]
     ours = [th.optim.Adam(module.parameters(), 0.01) for module in modules]
     torch_step(modules[0], ours[0], ROWS)
     twins, theirs = deepcopy((modules, ours))
     theirs[1].param_groups[0]["lr"] = 0.1
-    mlps = [as_mlp(module)._replace(optimizer=optimizer) for module, optimizer in zip(modules, ours, strict=True)]
-    assert Stacked.suits(mlps)
-    together, sizes = cls(mlps), (0.01, 100, 1)
+    mlps = [as_mlps(module, optimizer)[0] for module, optimizer in zip(modules, ours, strict=True)]
+    assert can_stack(mlps)
+    together, sizes = FlatNetwork(*mlps), (0.01, 100, 1)
     for _ in range(3):
-        together.backward([size * own for size, own in zip(sizes, together.forward([ROWS] * len(mlps)), strict=False)])
+        together.backward(np.reshape(sizes[: len(mlps)], (-1, 1, 1)) * together.forward(ROWS))
         together.step(0.5, (None, 0.1, None))
         for twin, optimizer, size in zip(twins, theirs, sizes, strict=False):
             torch_step(twin, optimizer, ROWS, size)
@@ -143,7 +147,7 @@ CHANGES = {
 
 @pytest.mark.parametrize(("back_end", "change"), CHANGES.values(), ids=CHANGES)
 def test_a_network_that_is_altered_between_two_steps_goes_on_as_in_torch(back_end, change):
-    module, twin, backend = every_layer(), every_layer(), mlp_backend(as_mlp)
+    module, twin, backend = every_layer(), every_layer(), chooser()
     ours, theirs = (th.optim.Adam(each.parameters(), 0.01) for each in (module, twin))
     for step in range(3):
         if step == 1:
@@ -157,7 +161,7 @@ def test_a_network_that_is_altered_between_two_steps_goes_on_as_in_torch(back_en
 
 
 def test_a_copy_follows_its_own_weights():
-    module, backend = every_layer(), mlp_backend(as_mlp)
+    module, backend = every_layer(), chooser()
     before = backend(module, None).predict(ROWS)
     copied_module, copied_backend = deepcopy((module, backend))
     copied_module[-1].bias.data.add_(1)
@@ -169,7 +173,7 @@ def test_a_copy_follows_its_own_weights():
 def test_a_nan_gradient_stops_before_it_reaches_the_weights(optimizer_class):
     module = every_layer()
     with pytest.raises(FloatingPointError, match="gradient"):
-        our_step(mlp_backend(as_mlp)(module, optimizer_class(module.parameters())), ROWS, np.nan)
+        our_step(chooser()(module, optimizer_class(module.parameters())), ROWS, np.nan)
     assert np.isfinite(weights(module)).all()
 
 

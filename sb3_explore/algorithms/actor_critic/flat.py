@@ -20,7 +20,7 @@ from sb3_explore.core.transitions import map_arrays
 from sb3_explore.features.preprocessing import encoding_of
 from sb3_explore.formulas import distributions
 from sb3_explore.networks import FlatNetwork, Mlp
-from sb3_explore.networks.flat import SideBySide, Stacked
+from sb3_explore.networks.flat import can_stack
 
 _FLAT_DISTRIBUTIONS = (
     sb3_distributions.CategoricalDistribution,
@@ -34,8 +34,10 @@ class FlatActorCritic:
     """An MLP each for the actor and the critics. It draws the same random numbers from torch as stock PPO does."""
 
     def __init__(self, mlps: Sequence[Mlp], policy: ActorCriticPolicy, *_: Any) -> None:
-        self._trained = Stacked(mlps) if Stacked.suits(mlps) else SideBySide(mlps)
-        self._actor, *self._critics = (FlatNetwork(mlp._replace(optimizer=None)) for mlp in mlps)
+        self._stack = FlatNetwork(*mlps) if can_stack(mlps) else None
+        self._towers = [FlatNetwork(mlp if self._stack is None else mlp._replace(optimizer=None)) for mlp in mlps]
+        self._actor, *self._critics = self._towers
+        self._n_outputs = policy.action_net.out_features
         self._free_gradients = [p.grad.numpy() for p in mlps[0].free_parameters if p.grad is not None]
         self._action_shape = (-1, *(policy.action_space.shape or ()))
         self._noises: dict[tuple[int, ...], tuple[th.Tensor, np.ndarray]] = {}
@@ -115,18 +117,36 @@ class FlatActorCritic:
         return [self._action_rows(actions), *(encoded[encode] for encode in encodings)]
 
     def forward(self, inputs: Sequence[np.ndarray]) -> Outputs:
-        outputs, values, *bonus_values = self._trained.forward(inputs[1:])
-        log_probs, entropies, self._through_distribution = self._evaluate(outputs, inputs[0])
-        return Outputs(log_probs, entropies, values[:, 0], bonus_values[0][:, 0] if bonus_values else None)
+        if self._stack is None:
+            outputs: Any = [tower.forward(own) for tower, own in zip(self._towers, inputs[1:], strict=True)]
+        else:
+            outputs = self._stack.forward(inputs[1])
+        log_probs, entropies, self._through_distribution = self._evaluate(outputs[0][:, : self._n_outputs], inputs[0])
+        return Outputs(log_probs, entropies, outputs[1][:, 0], outputs[2][:, 0] if len(outputs) > 2 else None)
 
     def backward(self, gradients: Outputs) -> None:
         of_outputs, *of_log_std = self._through_distribution(gradients.log_probs, gradients.entropies)
         for own, gradient in zip(self._free_gradients, of_log_std, strict=False):
             own[:] = gradient
-        self._trained.backward([of_outputs, *[gradient[:, None] for gradient in gradients[2:] if gradient is not None]])
+        of_critics: Any = gradients[2 : 2 + len(self._critics)]
+        if self._stack is None:
+            self._actor.backward(of_outputs)
+            for critic, gradient in zip(self._critics, of_critics, strict=True):
+                critic.backward(gradient[:, None])
+        else:
+            stacked = np.zeros((len(self._towers), *of_outputs.shape), np.float32)
+            stacked[0] = of_outputs
+            for row, gradient in enumerate(of_critics, start=1):
+                stacked[row, :, 0] = gradient
+            self._stack.backward(stacked)
 
     def step(self, max_grad_norm: float, value_learning_rate: float | None) -> None:
-        self._trained.step(max_grad_norm, (None, value_learning_rate, None))
+        rates = None, value_learning_rate, None
+        if self._stack is None:
+            for tower, rate in zip(self._towers, rates, strict=False):
+                tower.step(max_grad_norm, (rate,))
+        else:
+            self._stack.step(max_grad_norm, rates)
 
 
 def as_mlps(
