@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,6 +22,10 @@ def importing_nothing() -> Iterator[None]:
         _may_import.reset(token)
 
 
+def is_import_path(name: str) -> bool:
+    return "." in name or ":" in name
+
+
 def import_object(path: str) -> Any:
     """Return the object at ``package.module.Name`` or ``package.module:Name``."""
     if not _may_import.get():
@@ -32,16 +36,36 @@ def import_object(path: str) -> Any:
         raise UsageError(f"Cannot import {path!r}: {error}.") from error
 
 
-def keywords(cls: type) -> dict[str, inspect.Parameter] | None:
-    """Return the keywords of a class, following ``**kwargs`` to its parents; or None if it may take any."""
-    found: dict[str, inspect.Parameter] = {}
-    for ancestor in cls.__mro__[:-1]:
+def _signatures(target: Any) -> Iterator[list[inspect.Parameter]]:
+    """Yield the parameters of a function, or of a class and each parent that its ``**kwargs`` may reach."""
+    if not isinstance(target, type):
+        with suppress(TypeError, ValueError):  # it is not callable, or it is compiled
+            yield list(inspect.signature(target).parameters.values())
+        return
+    for ancestor in target.__mro__[:-1]:
         if "__init__" in vars(ancestor):
             parameters = list(inspect.signature(vars(ancestor)["__init__"]).parameters.values())[1:]
-            found = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} | found
-            if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
-                return found
-    return None if cls.__init__ is not object.__init__ else {}  # type: ignore[misc]
+            yield parameters
+            if not _takes_any(parameters):
+                return
+
+
+def _takes_any(parameters: list[inspect.Parameter]) -> bool:
+    return any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def named_keywords(target: Any) -> dict[str, inspect.Parameter]:
+    """Return the keywords that a class or function names, following a class's ``**kwargs`` to its parents."""
+    found: dict[str, inspect.Parameter] = {}
+    for parameters in _signatures(target):
+        found = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} | found
+    return found
+
+
+def keywords(cls: type) -> dict[str, inspect.Parameter] | None:
+    """Return :func:`named_keywords`, or None if the class may take any others too."""
+    signatures = list(_signatures(cls))
+    return None if signatures and _takes_any(signatures[-1]) else named_keywords(cls)
 
 
 def check_keywords(cls: type, names: Iterable[str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tomli_w
 
-from sb3_explore.experiments.tables import read_table
+from sb3_explore.experiments.settings.tables import read_table
 
 ROOT = Path(__file__).parents[1]
 BUDGETS = {"DQN": 3000, "PPO": 6000}
@@ -29,18 +29,21 @@ def winners() -> dict[str, Any]:
     return tables
 
 
-def write(name: str, table: dict[str, Any]) -> None:
-    header = "# Written by scripts/adopt_winners.py from the studies in studies/mountain_car.\n"
-    (ROOT / "sb3_explore" / "experiments" / "presets" / name).write_text(header + tomli_w.dumps(table))
+def presets() -> dict[str, Any]:
+    tables = winners()
+    sparse = {
+        name: {"reward_coef": table["reward_coef"] * (table["gamma"] / (1 - table["gamma"]))}
+        for name, table in tables.items()
+        if "reward_coef" in table
+    }
+    tasks = {
+        "MountainCar-v0": {"all": {"target_return": -110}},
+        "sb3_explore/SparseMountainCar-v0": {"all": {"target_length": 110}} | sparse,
+    }
+    return {"envs": list(tasks)} | tables | tasks
 
 
 if __name__ == "__main__":
-    write("mountain_car.toml", {"envs": ["MountainCar-v0"], "all": {"target_return": -110}} | winners())
-    sparse = winners()
-    for table in sparse.values():
-        if "reward_coef" in table:
-            table["reward_coef"] *= table["gamma"] / (1 - table["gamma"])
-    write(
-        "sparse_mountain_car.toml",
-        {"envs": ["sb3_explore/SparseMountainCar-v0"], "all": {"target_length": 110}} | sparse,
-    )
+    header = "# Written by scripts/adopt_winners.py from the studies in studies/mountain_car.\n"
+    path = ROOT / "sb3_explore" / "experiments" / "settings" / "presets" / "mountain_car.toml"
+    path.write_text(header + tomli_w.dumps(presets()))

@@ -13,22 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from results.plans import jobs, settings_of
-from results.runs import make_board
 
 from sb3_explore import FigureCallback, VecBonusWrapper
 from sb3_explore.experiments import Settings
-from sb3_explore.experiments.build import make_bonus_callback, make_model
+from sb3_explore.experiments.build import bonus_keywords, make_model
 from sb3_explore.experiments.evaluation import play
-from sb3_explore.experiments.keywords import to_python
-from sb3_explore.experiments.learning import learn
+from sb3_explore.experiments.learning import Learner
+from sb3_explore.experiments.scores import make_board
 from sb3_explore.files import replacing
 
 
 def with_bonus_in_reward(settings: Settings) -> Any:
     """The ablations: the same learner with no bonus of its own, and the bonus mixed into each step's reward."""
     model = make_model(replace(settings, exploration="none", reward_coef=1.0))
-    keywords = to_python({name: getattr(settings, name) for name in ("bonus_coef", "reward_coef", "bonus_kwargs")})
-    model.env = VecBonusWrapper(model.env, settings.exploration, **keywords)  # type: ignore[arg-type]
+    model.env = VecBonusWrapper(model.env, **bonus_keywords(settings))  # type: ignore[arg-type]
     model.env.seed(model.seed)
     return model
 
@@ -38,17 +36,19 @@ def run(table: dict[str, Any], path: Path) -> None:
         return
     settings, goal = settings_of(table), table.get("goal")
     board = make_board(settings.to_table(), goal)
-    model = with_bonus_in_reward(settings) if table.get("bonus_in_reward") else make_model(settings)
+    model = with_bonus_in_reward(settings) if table.get("bonus_in_reward") else None
     figures = None
     if settings.figure:
         figures = FigureCallback(
             path.parents[2] / "figures", settings.figure, live=False, save_freq=10**9, scoreboard=board
         )
         figures.title = f"{settings.algorithm}, {settings.exploration}, {settings.env}, seed {settings.seed}"
-    learn(model, settings, board, [make_bonus_callback(settings), figures])
+    with Learner(settings, model) as learner:
+        learner.learn(board, [figures])
+    model = learner.model
     result = {"settings": settings.to_table()} | ({"goal": goal} if goal else {})
     if greedy_episodes := table.get("greedy_episodes", 100):
-        returns, lengths = play(model, settings, greedy_episodes, settings.seed)
+        returns, lengths = play(model, settings, greedy_episodes, settings.seed, deterministic=True)
         result |= {"greedy_return": round(float(returns.mean()), 3), "greedy_length": round(float(lengths.mean()), 3)}
     result["returns"] = [int(value) if value.is_integer() else round(value, 6) for value in board.returns]
     result["lengths"] = board.lengths

@@ -5,19 +5,27 @@ They import torch and matplotlib inside ``run``, so that ``--help`` answers at o
 """
 
 import argparse
+import re
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from sb3_explore import __version__
 from sb3_explore.errors import UsageError, without_passwords
+from sb3_explore.experiments.output import say
 
 COMMANDS = ("train", "evaluate", "plot", "tune", "regret")
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # Before Python 3.14, argparse takes -1e2 for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {without_passwords(message)}\n")
 
@@ -40,9 +48,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.path.append(str(Path.cwd()))  # for the user's own environments, wrappers and bonuses
     try:
         args.run(args)
-    except (UsageError, FloatingPointError, OSError) as error:
-        print(f"sb3-explore {args.command}: error: {without_passwords(str(error))}", file=sys.stderr)
+    except (UsageError, FloatingPointError, OSError, MemoryError) as error:
+        say(f"sb3-explore {args.command}: error: {without_passwords(str(error) or repr(error))}", sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as stop:
+        cause = signal.Signals(getattr(stop, "signal_number", signal.SIGINT))
+        say(f"sb3-explore {args.command}: stopped by {cause.name}", sys.stderr)
+        return 128 + cause
     return 0

@@ -1,20 +1,40 @@
-"""Play a run's agent with no exploration, and print the environment's own return."""
+"""Play a run's best agent, and print the environment's own return."""
 
 import argparse
+
+from sb3_explore.cli.options import whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a run folder")
-    parser.add_argument("--episodes", type=int, default=100, metavar="N", help="how many to play (default: 100)")
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the starting states (default: 0)")
-    parser.add_argument("--stochastic", action="store_true", help="sample actions, as in training")
+    parser.add_argument(
+        "--episodes", type=whole_number, default=100, metavar="N", help="how many to play (default: 100)"
+    )
+    parser.add_argument("--seed", type=whole_number, default=0, metavar="N", help="of the episodes (default: 0)")
+    parser.add_argument("--last", action="store_true", help="play the last agent, not the best")
+    acting = parser.add_mutually_exclusive_group()
+    acting.add_argument(
+        "--greedy",
+        "--deterministic",
+        dest="deterministic",
+        action="store_const",
+        const=True,
+        help="take the likeliest action (default for DQN, QR-DQN, TD3 and DDPG)",
+    )
+    acting.add_argument(
+        "--stochastic",
+        dest="deterministic",
+        action="store_const",
+        const=False,
+        help="sample actions (default for the others)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_explore.experiments import evaluate
+    from sb3_explore.experiments.evaluation import evaluate_run
 
-    returns, lengths = evaluate(args.folder, args.episodes, args.seed, deterministic=not args.stochastic)
+    returns, lengths, file, acting = evaluate_run(args.folder, args.episodes, args.seed, args.deterministic, args.last)
     print(
         f"Mean return {returns.mean():.2f} ± {returns.std():.2f} (standard deviation) over {len(returns)} episodes, "
-        f"mean length {lengths.mean():.1f}."
+        f"mean length {lengths.mean():.1f}. The agent in {file.name} {acting}."
     )

@@ -1,9 +1,19 @@
-"""The options that ``train`` and ``tune`` share."""
+"""The options that several commands share."""
 
 import argparse
+import math
 from typing import Any
 
+from sb3_explore.errors import check_integer
 from sb3_explore.experiments.algorithms import ALGORITHMS
+
+
+def whole_number(text: str) -> int:
+    """Read a count such as 100, 1_000 or 1e6."""
+    try:
+        return int(text)
+    except ValueError:
+        return check_integer("A count", float(text), -math.inf)
 
 
 def add_settings_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,8 +23,8 @@ def add_settings_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--env", metavar="[MODULE:]ID", help="a Gymnasium id (default: MountainCar-v0)")
     budget = parser.add_mutually_exclusive_group()
-    budget.add_argument("--episodes", type=int, metavar="N", help="train for exactly N episodes")
-    budget.add_argument("--timesteps", type=int, metavar="N", help="train for N steps, and finish the rollout")
+    budget.add_argument("--episodes", type=whole_number, metavar="N", help="train for exactly N episodes")
+    budget.add_argument("--timesteps", type=whole_number, metavar="N", help="train for N steps, and finish the rollout")
     parser.add_argument(
         "--target-return", type=float, metavar="R", help="solved when the mean of 100 episodes reaches R"
     )
@@ -26,8 +36,9 @@ def add_settings_arguments(parser: argparse.ArgumentParser) -> None:
 
 def settings_layers(args: argparse.Namespace, *more_flags: str) -> list[dict[str, Any]]:
     """Return the file, each ``--set`` and the flags, in the order in which they override each other."""
-    from sb3_explore.experiments.tables import parse_assignment, read_table
+    from sb3_explore.experiments.settings.tables import fold_keys, parse_assignment, read_table
 
     names = ("algorithm", "exploration", "env", "episodes", "timesteps", "target_return", *more_flags)
     flags = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
-    return [{} if args.config is None else read_table(args.config), *map(parse_assignment, args.set), flags]
+    assignments = [fold_keys(parse_assignment(text)) for text in args.set]
+    return [{} if args.config is None else read_table(args.config), *assignments, flags]

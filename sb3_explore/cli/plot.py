@@ -17,6 +17,6 @@ def run(args: argparse.Namespace) -> None:
     out = args.out / "comparison.png" if args.out.is_dir() or not args.out.suffix else args.out
     for name, boards in compare(args.folders, out).items():
         solved = ", ".join(str(board.solved_at or "never") for board in boards)
-        has_target = boards[0].target_merit is not None
+        has_target = boards[0].target_score is not None
         print(f"{name}: solved at episode {solved}" if has_target else f"{name}: {len(boards)} run(s)")
     print(f"Figure: {out}")

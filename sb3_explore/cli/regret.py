@@ -6,10 +6,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
+from sb3_explore.cli.options import whole_number
 from sb3_explore.errors import UsageError, check_integer
+from sb3_explore.experiments.output import warning_on_failure
 
 CSV, FIGURE = "regret.csv", "regret.png"
 
@@ -29,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="its keywords, such as size=20",
     )
-    parser.add_argument("--horizon", type=int, metavar="H", help="steps in an episode (default: the task's time limit)")
+    parser.add_argument(
+        "--horizon", type=whole_number, metavar="H", help="steps in an episode (default: the task's time limit)"
+    )
     parser.add_argument(
         "--agents",
         nargs="+",
@@ -37,9 +40,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME[:KEY=VALUE,...]",
         help="ucbvi, posterior-sampling, epsilon-greedy (these three by default), lin-ucbvi or policy-ucb",
     )
-    parser.add_argument("--episodes", type=int, default=1000, metavar="N", help="in each run (default: %(default)s)")
-    parser.add_argument("--seeds", type=int, default=5, metavar="N", help="runs of each agent (default: %(default)s)")
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="the first seed (default: %(default)s)")
+    parser.add_argument(
+        "--episodes", type=whole_number, default=1000, metavar="N", help="in each run (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--seeds", type=whole_number, default=5, metavar="N", help="runs of each agent (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--seed", type=whole_number, default=0, metavar="N", help="the first seed (default: %(default)s)"
+    )
     parser.add_argument("--log-scale", action="store_true", help="draw regret on a logarithmic axis")
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help=f"for {CSV} and {FIGURE} (default: a new runs/regret-N)"
@@ -47,21 +56,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_explore.experiments.regret import compare, parse_agent, parse_keywords, write_csv
+    from sb3_explore.experiments.environments import make_bare_env
+    from sb3_explore.experiments.regret import compare, parse_agent, write_csv
 
     first_seed = check_integer("--seed", args.seed, 0)
     seeds = range(first_seed, first_seed + check_integer("--seeds", args.seeds, high=1_000_000))
     episodes = check_integer("--episodes", args.episodes)
     agents = {text: parse_agent(text) for text in args.agents}
-    env_kwargs = parse_keywords(args.env_kwargs)
-    if "DeepSea" in args.env:
-        env_kwargs.setdefault("observation", "index")
-    if args.horizon is not None:
-        env_kwargs["max_episode_steps"] = check_integer("--horizon", args.horizon)
+    env, env_kwargs = _task(args)
     if args.out:
         _check_free(args.out)
 
-    regrets = compare(lambda _: _make_env(args.env, env_kwargs), agents, episodes, seeds, progress_bar=True)
+    regrets = compare(lambda _: make_bare_env(env, env_kwargs), agents, episodes, seeds, progress_bar=True)
 
     width = max(map(len, ["agent", *regrets]))
     print(f"Regret after {episodes:,} episodes\n{'agent':<{width}} {'median':>11} {'best':>11} {'worst':>11}")
@@ -72,16 +78,24 @@ def run(args: argparse.Namespace) -> None:
 
     out = args.out or _new_folder()
     write_csv(out / CSV, regrets, seeds)
-    title = f"{args.env}\nmedian and range of {len(seeds)} seed{'s' * (len(seeds) > 1)}"
-    save_regret_figure(out / FIGURE, {title: regrets}, log=args.log_scale)
-    print(f"Wrote {out / CSV} and {out / FIGURE}")
+    title = f"{env}\nmedian and range of {len(seeds)} seed{'s' * (len(seeds) > 1)}"
+    with warning_on_failure(f"Saving {out / FIGURE}"):
+        save_regret_figure(out / FIGURE, {title: regrets}, log=args.log_scale)
+    print(f"Wrote {' and '.join(str(out / name) for name in (CSV, FIGURE) if (out / name).exists())}")
 
 
-def _make_env(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env:
-    try:
-        return gym.make(env_id, **env_kwargs)
-    except (gym.error.Error, ImportError, LookupError, TypeError, ValueError) as error:
-        raise UsageError(f"Cannot make {env_id!r}: {error}") from error
+def _task(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
+    """Return the environment's id and keywords."""
+    from sb3_explore.experiments.settings.env_ids import env_id
+    from sb3_explore.experiments.settings.parameters import env_parameters, under
+    from sb3_explore.experiments.settings.rules import check_table
+    from sb3_explore.experiments.settings.tables import merge, parse_assignment
+
+    env = env_id(args.env)
+    given = merge({"observation": "index"} if "DeepSea" in env else {}, *map(parse_assignment, args.env_kwargs))
+    if args.horizon is not None:
+        given["max_episode_steps"] = check_integer("--horizon", args.horizon)
+    return env, check_table(given, under("env_kwargs", env_parameters(env)), "env_kwargs.")
 
 
 def _check_free(out: Path) -> None:

@@ -3,16 +3,18 @@
 import argparse
 import itertools
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
-from sb3_explore.cli.options import add_settings_arguments, settings_layers
+from sb3_explore.cli.options import add_settings_arguments, settings_layers, whole_number
 from sb3_explore.errors import UsageError
+from sb3_explore.experiments.output import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings_arguments(parser)
-    parser.add_argument("--seed", type=int, metavar="N", help="the same seed gives the same run (default: 0)")
+    parser.add_argument("--seed", type=whole_number, metavar="N", help="the same seed gives the same run (default: 0)")
     parser.add_argument("--stop-when-solved", action="store_true", default=None, help="stop at the target")
     parser.add_argument("--figure", metavar="NAME", help="save the figures as NAME-return.png and NAME-bonus.png")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
@@ -38,10 +40,13 @@ def run(args: argparse.Namespace) -> None:
         summary = train(settings, out, args.resume, progress_bar=True)
     except KeyboardInterrupt:
         if RunFolder(out).checkpoint.exists():
-            print(f"Interrupted. To go on: sb3-explore train --resume --out {shlex.quote(str(out))}")
+            say(f"Interrupted. To go on: sb3-explore train --resume --out {shlex.quote(str(out))}", sys.stdout)
         raise
-    print(f"{settings.algorithm} with {settings.exploration} on {settings.env}: {_outcome(settings, summary)}")
-    print(f"Files in {out}: {', '.join(sorted(file.name for file in out.iterdir() if file.name[0] != '.'))}")
+    say(
+        f"{settings.algorithm} with {settings.exploration} on {settings.env}: {_outcome(settings, summary)}", sys.stdout
+    )
+    files = sorted(file.name for file in out.iterdir() if not file.name.startswith("."))
+    say(f"Files in {out}: {', '.join(files)}", sys.stdout)
 
 
 def new_folder(stem: str) -> Path:

@@ -2,11 +2,13 @@
 
 import argparse
 import shlex
+import sys
 from pathlib import Path
 from statistics import fmean
 
-from sb3_explore.cli.options import add_settings_arguments, settings_layers
+from sb3_explore.cli.options import add_settings_arguments, settings_layers, whole_number
 from sb3_explore.errors import UsageError, unknown, without_passwords
+from sb3_explore.experiments.output import say
 
 _TABLES = ["tune", "search"]
 _OF_THE_OBJECTIVE = ("seeds", "default_search")
@@ -15,19 +17,25 @@ _OF_THE_STUDY = ("trials", "workers", "study_name", "finalists", "finalist_seeds
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings_arguments(parser)
-    parser.add_argument("--trials", type=int, metavar="N", help="the study's total, complete or pruned (default: 50)")
-    parser.add_argument("--seeds", type=int, metavar="N", help="how many each trial runs (default: 3)")
-    parser.add_argument("--finalists", type=int, metavar="N", help="how many of the best are rerun (default: 3)")
-    parser.add_argument("--finalist-seeds", type=int, metavar="N", help="fresh seeds for each of them (default: 5)")
-    parser.add_argument("--workers", type=int, metavar="N", help="processes on this machine (default: 1)")
+    parser.add_argument(
+        "--trials", type=whole_number, metavar="N", help="the study's total, complete or pruned (default: 50)"
+    )
+    parser.add_argument("--seeds", type=whole_number, metavar="N", help="how many each trial runs (default: 3)")
+    parser.add_argument(
+        "--finalists", type=whole_number, metavar="N", help="how many of the best are rerun (default: 3)"
+    )
+    parser.add_argument(
+        "--finalist-seeds", type=whole_number, metavar="N", help="fresh seeds for each of them (default: 5)"
+    )
+    parser.add_argument("--workers", type=whole_number, metavar="N", help="processes on this machine (default: 1)")
     parser.add_argument("--storage", metavar="URL", help="a database that machines share (default: study.db in --out)")
     parser.add_argument("--study-name", metavar="NAME", help="(default: the algorithm, bonus and environment)")
-    parser.add_argument("--seed", type=int, metavar="N", help="of the sampler (default: 0)")
+    parser.add_argument("--seed", type=whole_number, metavar="N", help="of the sampler (default: 0)")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the study's folder (default: runs/tune-NAME)")
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_explore.experiments.tables import merge
+    from sb3_explore.experiments.settings.tables import merge
 
     layers = settings_layers(args, "seed")
     tables = merge(*({key: layer.pop(key) for key in _TABLES if key in layer} for layer in layers))
@@ -40,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
         raise unknown("setting under tune", key, known)
 
     from sb3_explore.tuning import Objective, tune
-    from sb3_explore.tuning.study import cost_name
+    from sb3_explore.tuning.study import FILES, cost_name
 
     own = {key: options.pop(key) for key in _OF_THE_OBJECTIVE if key in options}
     objective = Objective(*layers, search=tables.get("search"), **own)
@@ -48,12 +56,13 @@ def run(args: argparse.Namespace) -> None:
     try:
         winner = tune(objective, out, storage=args.storage, verbose=True, **options)
     except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from here.")
+        say("Interrupted. The same command goes on from here.", sys.stdout)
         raise
-    print(
+    say(
         f"Trial {winner.trial} wins, with {fmean(winner.costs):.5g} on {len(winner.costs)} fresh seeds "
         f"({cost_name(winner.settings)}).\n"
-        f"Files in {out}: best.toml, history.png, importance.png, study.toml, trials.csv\n"
+        f"Files in {out}: {', '.join(name for name in FILES if (out / name).exists())}\n"
         f"To use it: sb3-explore train --config {shlex.quote(str(out / 'best.toml'))}\n"
-        f"To browse it: optuna-dashboard {shlex.quote(without_passwords(args.storage or f'sqlite:///{out}/study.db'))}"
+        f"To browse it: optuna-dashboard {shlex.quote(without_passwords(args.storage or f'sqlite:///{out}/study.db'))}",
+        sys.stdout,
     )

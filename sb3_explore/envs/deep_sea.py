@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_explore.envs.drawing import draw_grid
-from sb3_explore.errors import UsageError, check_integer, choose
+from sb3_explore.errors import UsageError, check_bool, check_integer, choose
 
 MAX_SIZE = 1_000
 PATH_COST = 0.01
@@ -17,9 +17,9 @@ PATH_COST = 0.01
 class DeepSea(gym.Env[Any, int]):
     """An N×N grid, entered at the top left. Each step drops a row and moves left or right, for N steps.
 
-    Right costs 0.01/N, and right in the last column pays 1, so the best return is 0.99 and the easiest is 0. The
-    last step's ``info["is_success"]`` says whether the treasure was found. ``P`` and ``initial_state_distrib`` are the
-    model, as in Gymnasium's toy-text tasks.
+    Right costs 0.01/N, and right in the last column has a reward of 1, so the best return is 0.99 and the easiest is 0.
+    The last step's ``info["is_success"]`` says whether the treasure was found. ``P`` and ``initial_state_distrib`` are
+    the model, as in Gymnasium's toy-text tasks.
 
     :param size: N
     :param mapping_seed: decides which action means "right" in each cell. It is part of the task: ``reset`` leaves it.
@@ -43,7 +43,7 @@ class DeepSea(gym.Env[Any, int]):
         self._as_index = choose("observation", observation, ["grid", "index"]) == "index"
         rng = np.random.default_rng(check_integer("mapping_seed", mapping_seed, 0))
         self.right_actions = rng.integers(2, size=(size, size))
-        if not randomize_actions:
+        if not check_bool("randomize_actions", randomize_actions):
             warnings.warn("With randomize_actions=False, a constant policy solves DeepSea.", stacklevel=2)
             self.right_actions[:] = 1
         self.action_space: gym.Space = gym.spaces.Discrete(2)

@@ -13,8 +13,8 @@ MAX_STATES = 100_000
 
 
 class RiverSwim(gym.Env[int, int]):
-    """A chain of states, entered at the left. Left always works and pays 0.005 at its end; right fights the current
-    and pays 1 at its end.
+    """A chain of states, entered at the left. Left always works, with a reward of 0.005 at its end. Right fights the
+    current, with a reward of 1 at its end.
 
     Episodes never terminate. The registered environment truncates them after 20 steps (``max_episode_steps``).
     ``P`` and ``initial_state_distrib`` are the model, as in Gymnasium's toy-text tasks.
@@ -24,7 +24,8 @@ class RiverSwim(gym.Env[int, int]):
 
     def __init__(self, n_states: int = 6, render_mode: str | None = None) -> None:
         self.render_mode = render_mode
-        last = check_integer("n_states", n_states, 2, MAX_STATES) - 1
+        n_states = check_integer("n_states", n_states, 2, MAX_STATES)
+        last = n_states - 1
         self.observation_space: gym.Space = gym.spaces.Discrete(n_states)
         self.action_space: gym.Space = gym.spaces.Discrete(2)
         self.initial_state_distrib = np.eye(1, n_states)[0]

@@ -1,4 +1,4 @@
-"""MountainCar where only the goal pays."""
+"""MountainCar where only the goal is rewarded."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from gymnasium.envs.classic_control import MountainCarEnv
 
 
 class SparseMountainCar(MountainCarEnv):
-    """Pays 0 a step and 1 at the goal.
+    """The reward is 0 a step and 1 at the goal.
 
     MountainCar's own −1 a step makes untried actions look good to a fresh network. This task gives no such help.
     """

@@ -14,12 +14,13 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeI
 
 from sb3_explore.attach import BonusCallback
 from sb3_explore.core.bonus import derive_seed
-from sb3_explore.errors import UsageError, check_number, choose
-from sb3_explore.experiments.algorithms import WITH_OWN_BONUS, algorithm_class
+from sb3_explore.errors import UsageError
+from sb3_explore.experiments.algorithms import WITH_OWN_BONUS, algorithm_class, policy_class
 from sb3_explore.experiments.environments import make_envs, parts
-from sb3_explore.experiments.keywords import to_python
+from sb3_explore.experiments.limits import check_arrays, layer_widths
 from sb3_explore.experiments.settings import Settings
-from sb3_explore.experiments.tables import NONE, Table, flatten
+from sb3_explore.experiments.settings.tables import NONE, Table
+from sb3_explore.experiments.settings.values import to_python
 from sb3_explore.features.spaces import is_code_grid, is_picture
 from sb3_explore.lookup import check_keywords, import_object
 
@@ -48,32 +49,41 @@ def make_model(settings: Settings) -> BaseAlgorithm:
     if getattr(venv.action_space, "start", np.zeros(1)).any():
         raise UsageError(f"SB3 numbers actions from 0, so it cannot act in {venv.action_space}. Add a wrapper.")
     cls, kwargs = algorithm_class(settings.algorithm), to_python(settings.algorithm_kwargs)
-    policy = _policy(settings, cls, venv.observation_space)
-    if is_code_grid(venv.observation_space):
+    space = venv.observation_space
+    inputs = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if _needs_cnn(space) else "Mlp"
+    policy = policy_class(settings.algorithm, settings.policy, inputs)
+    check_arrays(settings, space)
+    if is_code_grid(space):
         kwargs["policy_kwargs"] = {"normalize_images": False} | (kwargs.get("policy_kwargs") or {})
     check_keywords(policy, kwargs.get("policy_kwargs") or {})
     if not (settings.policy or settings.normalize) and "features_extractor_class" not in (
         kwargs.get("policy_kwargs") or {}
     ):
-        _check_image_sizes(venv.observation_space)
+        _check_image_sizes(space)
     if kwargs.get("action_noise") is not None:
-        deviation = check_number("action_noise", kwargs["action_noise"], 0)
         shape = venv.action_space.shape or ()
-        kwargs["action_noise"] = NormalActionNoise(np.zeros(shape), np.full(shape, deviation))
+        kwargs["action_noise"] = NormalActionNoise(np.zeros(shape), np.full(shape, kwargs["action_noise"]))
     if kwargs.get("tensorboard_log"):
         import_object("tensorboard")
     if settings.algorithm in WITH_OWN_BONUS:
-        kwargs |= _bonus_keywords(settings)
-    kwargs["device"] = device(settings, venv.observation_space)
-    try:
+        kwargs |= bonus_keywords(settings)
+    kwargs["device"] = device(settings, space)
+    with refusing_bad_settings(settings):
         if settings.normalize:
             venv = normalized(venv, gamma=kwargs.get("gamma", 0.99))
         with torch_threads(settings, venv):  # orthogonal weights round differently on other thread counts
             # SB3 seeds environment i with seed + i, so runs with neighbouring seeds would share streams.
             return cls(policy, venv, seed=derive_seed(settings.seed, stream=0), **kwargs)
+
+
+@contextmanager
+def refusing_bad_settings(settings: Settings) -> Iterator[None]:
+    """Report whatever a constructor raises as bad input."""
+    try:
+        yield
     except UsageError:
         raise
-    except (AssertionError, TypeError, ValueError, RuntimeError, MemoryError) as error:
+    except (AssertionError, TypeError, ValueError, RuntimeError, MemoryError, OverflowError) as error:
         cause = str(error).partition("\n")[0]
         raise UsageError(f"{settings.algorithm} cannot run on {settings.env} with these settings: {cause}") from error
 
@@ -100,13 +110,14 @@ def make_bonus_callback(settings: Settings) -> BonusCallback | None:
     if settings.algorithm in WITH_OWN_BONUS:
         return None
     if settings.exploration != NONE:
-        return BonusCallback(**_bonus_keywords(settings))
+        return BonusCallback(**bonus_keywords(settings))
     if settings.reward_coef != 1:
         raise UsageError(f"With no bonus, {settings.algorithm} is plain SB3, which has no reward_coef.")
     return None
 
 
-def _bonus_keywords(settings: Settings) -> Table:
+def bonus_keywords(settings: Settings) -> Table:
+    """Return the keywords that our algorithms, ``BonusCallback`` and the wrappers share."""
     if settings.exploration == NONE:
         return {"reward_coef": settings.reward_coef}
     table = {
@@ -130,26 +141,8 @@ def _check_image_sizes(space: spaces.Space) -> None:
             )
 
 
-def _policy(settings: Settings, cls: Any, space: spaces.Space) -> type:
-    name = settings.policy
-    if name is None:
-        kind = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if _needs_cnn(space) else "Mlp"
-        name = f"{kind}{'Lstm' if settings.algorithm == 'RecurrentPPO' else ''}Policy"
-    if isinstance(name, type):
-        return name
-    if not {".", ":"} & set(str(name)):
-        return cls.policy_aliases[choose("policy", name, cls.policy_aliases)]
-    if not isinstance(policy := import_object(str(name)), type):
-        raise UsageError(f"policy must name a class, not {name!r}.")
-    return policy
-
-
 def _is_small(settings: Settings, space: spaces.Space) -> bool:
-    layers = [
-        value for key, value in flatten(settings.algorithm_kwargs) if "net_arch" in key and isinstance(value, list)
-    ]
-    widths = [width for sizes in layers for width in sizes if isinstance(width, int)]
-    return not any(map(is_picture, parts(space))) and max(widths, default=0) <= _WIDEST_SMALL_LAYER
+    return not any(map(is_picture, parts(space))) and max(layer_widths(settings), default=0) <= _WIDEST_SMALL_LAYER
 
 
 def device(settings: Settings, space: spaces.Space) -> str:

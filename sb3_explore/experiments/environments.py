@@ -2,71 +2,64 @@
 
 import math
 from functools import partial
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
-from gymnasium.envs.registration import parse_env_id
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 
 from sb3_explore.algorithms.vec_env import DirectVecEnv
-from sb3_explore.errors import UsageError, choose
-from sb3_explore.experiments.keywords import with_none
+from sb3_explore.errors import UsageError
+from sb3_explore.experiments.limits import check_frames
+from sb3_explore.experiments.settings import Settings
+from sb3_explore.experiments.settings.tables import Table
+from sb3_explore.experiments.settings.values import with_none
 from sb3_explore.lookup import import_object
 
-if TYPE_CHECKING:
-    from sb3_explore.experiments.settings import Settings
+_BAD_KEYWORDS = (TypeError, ValueError, AssertionError, LookupError, MemoryError, OverflowError)
 
 
-def env_id(name: Any) -> str:
-    """Return ``[MODULE:]ID`` with the id spelled as it is registered, importing the module that registers it."""
-    module, _, name = str(name).strip().rpartition(":")
-    if needed := module or ("minigrid" if name.lower().startswith(("minigrid-", "babyai-")) else ""):
-        try:
-            import_module(needed)
-        except (ImportError, TypeError) as error:
-            raise UsageError(f"Cannot import {needed!r}, for the environment {name}: {error}.") from error
-    if name not in gym.registry:
-        versions = [known for known in gym.registry if known.rpartition("-v")[0].casefold() == name.casefold()]
-        latest = max(versions, key=lambda known: parse_env_id(known)[2] or 0, default=None)
-        name = latest or choose("environment", name, gym.registry)
-    return f"{module}:{name}" if module else name
+class NonFiniteStep(FloatingPointError):
+    """The environment returned NaN or infinity. It is raised before the agent, its replay or its bonus sees that."""
 
 
-def registered_id(env: str) -> str:
-    """Return the id in ``[MODULE:]ID``."""
-    return env.rpartition(":")[2]
-
-
-def reward_threshold(env: str) -> float | None:
-    return gym.spec(registered_id(env)).reward_threshold
+def _not_finite(what: str) -> NonFiniteStep:
+    return NonFiniteStep(f"The environment returned {what} that is not finite.")
 
 
 def parts(space: spaces.Space) -> list[spaces.Space]:
     return list(space.values()) if isinstance(space, spaces.Dict) else [space]
 
 
-def make_envs(settings: "Settings", step_limit: int | None = None, n_envs: int | None = None) -> VecEnv:
+def make_envs(settings: Settings, step_limit: int | None = None, n_envs: int | None = None) -> VecEnv:
     """Return the run's environments, before any ``VecNormalize``.
 
     :param step_limit: for an environment that has none
     """
-    venv: VecEnv = DirectVecEnv([partial(_make_env, settings, step_limit)] * (n_envs or settings.n_envs))
+    venv: VecEnv = _RequireFinite(
+        DirectVecEnv([partial(_make_env, settings, step_limit)] * (n_envs or settings.n_envs))
+    )
     if settings.frame_stack > 1:
         if not all(isinstance(part, spaces.Box) for part in parts(venv.observation_space)):
             raise UsageError(f"frame_stack needs Box observations, not {venv.observation_space}.")
+        check_frames(settings, venv.observation_space)
         venv = VecFrameStack(venv, settings.frame_stack)
     return venv
 
 
-def _make_env(settings: "Settings", step_limit: int | None) -> gym.Env:
+def make_bare_env(env: str, env_kwargs: Table) -> gym.Env:
+    """Call ``gym.make``, and report its failure as bad input."""
     try:
-        env = gym.make(settings.env, **with_none(settings.env_kwargs))
-    except (gym.error.Error, ImportError, TypeError, ValueError, AssertionError, KeyError) as error:
-        cause = str(error).partition(" was raised from")[0]
-        raise UsageError(f"Cannot make {settings.env} with env_kwargs {settings.env_kwargs}: {cause}") from error
+        return gym.make(env, **with_none(env_kwargs))
+    except (gym.error.Error, ImportError, *_BAD_KEYWORDS) as error:
+        cause = str(error).partition(" was raised from")[0]  # Gymnasium goes on to repeat the keywords
+        raise UsageError(f"Cannot make {env} with env_kwargs {env_kwargs}: {cause}") from error
+
+
+def _make_env(settings: Settings, step_limit: int | None) -> gym.Env:
+    env = make_bare_env(settings.env, settings.env_kwargs)
     if step_limit and not (env.spec and env.spec.max_episode_steps):
         env = gym.wrappers.TimeLimit(env, step_limit)
     # Beneath the user's wrappers, so that the return is the environment's own whatever they do to the reward.
@@ -74,20 +67,18 @@ def _make_env(settings: "Settings", step_limit: int | None) -> gym.Env:
     for wrapper in settings.wrappers:
         env = _wrap(env, wrapper)
     if settings.wrappers:
-        env = _ReportEveryEnd(env, monitor)
+        env = _ReportOnReset(env, monitor)
     return env if _is_readable(env.observation_space) else _flattened(env, settings.env)
 
 
 def _wrap(env: gym.Env, wrapper: Any) -> gym.Env:
     kwargs = dict(wrapper) if isinstance(wrapper, dict) else {"class": wrapper}
-    if "class" not in kwargs:
-        raise UsageError(f'A wrapper is an import path, or a table with "class" and keywords, not {wrapper!r}.')
     cls = kwargs.pop("class")
     try:
         return (cls if callable(cls) else import_object(str(cls)))(env, **with_none(kwargs))
     except UsageError:
         raise
-    except (TypeError, ValueError, AssertionError) as error:
+    except _BAD_KEYWORDS as error:
         raise UsageError(f"Cannot apply the wrapper {cls}: {error}") from error
 
 
@@ -108,7 +99,7 @@ def _flattened(env: gym.Env, name: str) -> gym.Env:
 
 
 class _Monitor(Monitor):
-    """Stops at a reward that is not finite, which stock algorithms would learn from in silence.
+    """Stops at a reward that is not finite, which would spoil the reported return even if a wrapper hid it.
 
     :param reports: whether to put episodes in ``info``. ``RecordEpisodeStatistics`` fails if one is there already.
     """
@@ -120,22 +111,61 @@ class _Monitor(Monitor):
     def step(self, action: Any) -> Any:
         result = super().step(action)
         if not math.isfinite(self.rewards[-1]):
-            raise FloatingPointError(f"The environment returned a reward that is not finite: {self.rewards[-1]}.")
+            raise _not_finite("a reward")
         if not self._reports:
             result[-1].pop("episode", None)
         return result
 
 
-class _ReportEveryEnd(gym.Wrapper):
-    """Reports the episodes that a wrapper ends, which the ``Monitor`` beneath it cannot see."""
+class _ReportOnReset(gym.Wrapper):
+    """Reports an episode when the user's wrappers reset the environment beneath them.
+
+    A ``TimeLimit`` ends an episode that the ``Monitor`` cannot see end. ``EpisodicLifeEnv`` signals an end at each lost
+    life, while the game goes on. Only the reset tells the two apart. A ``VecEnv`` resets before it hands out the last
+    step's ``info``, so the episode still gets there in time.
+    """
 
     def __init__(self, env: gym.Env, monitor: Monitor) -> None:
         super().__init__(env)
         self._monitor = monitor
+        self._last_info: dict[str, Any] = {}
 
     def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
-            rewards = self._monitor.rewards
-            info = info | {"episode": {"r": round(sum(rewards), 6), "l": len(rewards)}}
-        return observation, reward, terminated, truncated, info
+        *step, info = self.env.step(action)
+        self._last_info = dict(info)
+        self._last_info.pop("episode", None)  # a wrapper's own count
+        return *step, self._last_info
+
+    def reset(self, **kwargs: Any) -> Any:
+        rewards = self._monitor.rewards
+        result = self.env.reset(**kwargs)
+        if self._monitor.rewards is not rewards:  # the Monitor starts a new list when it is reset
+            self._last_info["episode"] = {"r": round(sum(rewards), 6), "l": len(rewards)}
+        return result
+
+
+class _RequireFinite(VecEnvWrapper):
+    """Stops at NaN or infinity, which would stay in the replay buffer, the normaliser or the bonus for good."""
+
+    def reset(self) -> Any:
+        observations = self.venv.reset()
+        _require_finite(observations)
+        return observations
+
+    def step_wait(self) -> Any:
+        observations, rewards, dones, infos = self.venv.step_wait()
+        _require_finite(observations)
+        for info in infos:
+            if "terminal_observation" in info:
+                _require_finite(info["terminal_observation"])
+        if not math.isfinite(sum(rewards.tolist())):
+            raise _not_finite("a reward")
+        return observations, rewards, dones, infos
+
+
+def _require_finite(observations: Any) -> None:
+    for part in observations.values() if isinstance(observations, dict) else [observations]:
+        array = np.asarray(part)
+        # On the few numbers of one step, counting is twice as fast as all().
+        if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
+            raise _not_finite("an observation")

@@ -1,47 +1,87 @@
-"""How a trained agent does with no exploration."""
+"""How a trained agent does on the task's own reward."""
 
 import os
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
 from sb3_explore.core.bonus import derive_seed
-from sb3_explore.errors import check_integer
+from sb3_explore.errors import check_bool, check_integer
+from sb3_explore.experiments.agents import SavedAgent, reading
+from sb3_explore.experiments.algorithms import DETERMINISTIC, EPSILON_GREEDY, ON_POLICY
 from sb3_explore.experiments.build import normalized, torch_threads
-from sb3_explore.experiments.checkpoint import load_model, reading
 from sb3_explore.experiments.environments import make_envs
 from sb3_explore.experiments.folder import RunFolder
 from sb3_explore.experiments.settings import Settings
 
-#: Where the environment has no time limit, a greedy policy could walk in circles for ever.
+#: Where the environment has no time limit, a policy could walk in circles for ever.
 STEP_LIMIT = 10_000
+_LIMIT_OVER_LONGEST_EPISODE = 10
 _PARALLEL_EPISODES = 10
 
 
+class Evaluation(NamedTuple):
+    returns: np.ndarray
+    lengths: np.ndarray
+    #: The agent that played, and in words how it chose its actions.
+    file: Path
+    acting: str
+
+
 def evaluate(
-    run: str | os.PathLike[str], episodes: int = 100, seed: int = 0, deterministic: bool = True
+    run: str | os.PathLike[str],
+    episodes: int = 100,
+    seed: int = 0,
+    deterministic: bool | None = None,
+    last: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Play the agent in a run folder, and return the environment's own return and the length of each episode."""
-    check_integer("episodes", episodes)
-    check_integer("seed", seed, 0)
+    """Play the best agent in a run folder, and return the environment's own return and the length of each episode.
+
+    :param deterministic: act greedily, or sample. If left out, the agent acts as its policy was trained to: DQN,
+        QR-DQN, TD3 and DDPG greedily, and the others by sampling.
+    :param last: play the last agent instead
+    """
+    return evaluate_run(run, episodes, seed, deterministic, last)[:2]
+
+
+def evaluate_run(
+    run: str | os.PathLike[str], episodes: int, seed: int, deterministic: bool | None, last: bool
+) -> Evaluation:
+    """Like :func:`evaluate`, and also say which agent played and how."""
+    episodes, seed = check_integer("episodes", episodes), check_integer("seed", seed, 0)
     folder = RunFolder(run)
     settings = Settings.resolve(folder.read_config())
+    if deterministic is None:
+        deterministic = settings.algorithm in DETERMINISTIC
+    deterministic = check_bool("deterministic", deterministic)
+    files = folder.last if check_bool("last", last) or not folder.best.model.exists() else folder.best
     venv = make_envs(settings, n_envs=1)
-    with reading(folder.model):
-        normalizer = folder.normalizer.read_bytes() if settings.normalize else None
-        model = load_model(settings, venv, folder.model.read_bytes(), normalizer)
+    with reading(files.model):
+        model = SavedAgent.read(files, settings).load(settings, venv)
+    model.set_random_seed(derive_seed(seed, stream=1))  # for the sampled actions
     venv.close()
-    return play(model, settings, episodes, seed, deterministic)
+    returns, lengths = play(model, settings, episodes, seed, deterministic)
+    return Evaluation(returns, lengths, files.model, _describe_acting(model, settings.algorithm, deterministic))
+
+
+def _describe_acting(model: Any, algorithm: str, deterministic: bool) -> str:
+    if not deterministic and algorithm in EPSILON_GREEDY:
+        return f"acted epsilon-greedily, with epsilon {model.exploration_rate:.3g}"
+    return "acted greedily" if deterministic or algorithm in DETERMINISTIC else "sampled its actions"
 
 
 def play(
-    model: BaseAlgorithm, settings: Settings, episodes: int = 100, seed: int = 0, deterministic: bool = True
+    model: BaseAlgorithm, settings: Settings, episodes: int, seed: int, deterministic: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Like :func:`evaluate`, for a model in memory. The episodes start from seeds that no training run uses."""
-    venv: VecEnv = make_envs(settings, STEP_LIMIT, n_envs=min(episodes, _PARALLEL_EPISODES))
+    longest = max((episode["l"] for episode in model.ep_info_buffer or ()), default=0)
+    step_limit = max(STEP_LIMIT, _LIMIT_OVER_LONGEST_EPISODE * longest)
+    venv: VecEnv = make_envs(settings, step_limit, n_envs=min(episodes, _PARALLEL_EPISODES))
     if (trained := model.get_vec_normalize_env()) is not None:
         venv = normalized(venv, training=False)
         sync_envs_normalization(trained, venv)
@@ -49,7 +89,28 @@ def play(
     play_episodes: Any = evaluate_policy
     if settings.algorithm == "MaskablePPO" and venv.has_attr("action_masks"):
         from sb3_contrib.common.maskable.evaluation import evaluate_policy as play_episodes
+    agent = _WithFreshNoise(model, settings) if model.use_sde and not deterministic else model
     with torch_threads(settings, venv):
-        returns, lengths = play_episodes(model, venv, episodes, deterministic, return_episode_rewards=True)
+        returns, lengths = play_episodes(agent, venv, episodes, deterministic, return_episode_rewards=True)
     venv.close()
     return np.array(returns), np.array(lengths)
+
+
+class _WithFreshNoise:
+    """Draws gSDE's noise anew as often as training does. SB3's ``predict`` would keep one draw for good."""
+
+    def __init__(self, model: Any, settings: Settings) -> None:
+        self._model, self._steps = model, 0
+        is_on_policy = settings.algorithm in ON_POLICY
+        self._actor = model.policy if is_on_policy else model.actor
+        self._rollout_is_episode = not is_on_policy and model.train_freq.unit == TrainFrequencyUnit.EPISODE
+        self._rollout_steps = model.n_steps if is_on_policy else model.train_freq.frequency
+
+    def predict(self, observations: Any, episode_start: np.ndarray, **kwargs: Any) -> Any:
+        if episode_start.any() if self._rollout_is_episode else self._steps == self._rollout_steps:
+            self._steps = 0
+        period = self._model.sde_sample_freq
+        if self._steps == 0 or (period > 0 and self._steps % period == 0):
+            self._actor.reset_noise(len(episode_start))
+        self._steps += 1
+        return self._model.predict(observations, episode_start=episode_start, **kwargs)

@@ -8,15 +8,23 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple
 
-from sb3_explore.errors import UsageError, check_number
-from sb3_explore.experiments.scores import Scoreboard
-from sb3_explore.experiments.tables import NONE, Table, read_table, read_text
-from sb3_explore.files import replacing
+from filelock import FileLock, Timeout
 
-FORMAT_VERSION = 1
+from sb3_explore.errors import UsageError
+from sb3_explore.experiments.scores import Scoreboard, make_board
+from sb3_explore.experiments.settings.tables import Table, read_table, read_text
+from sb3_explore.files import check_format_version, naming, replacing
+
+#: Since 2, the checkpoint of an unfinished run keeps its replay in files beside it.
+FORMAT_VERSION = 2
 _COLUMNS = ("episode", "return", "length", "timesteps")
+
+
+class AgentFiles(NamedTuple):
+    model: Path
+    normalizer: Path
 
 
 class RunFolder:
@@ -25,36 +33,64 @@ class RunFolder:
         self.config = self.path / "config.toml"
         self.episodes = self.path / "episodes.csv"
         self.summary = self.path / "summary.json"
-        self.model = self.path / "model.zip"
-        self.normalizer = self.path / "vecnormalize.pkl"
+        self.last = AgentFiles(self.path / "model.zip", self.path / "vecnormalize.pkl")
+        self.best = AgentFiles(self.path / "best_model.zip", self.path / "best_vecnormalize.pkl")
         self.checkpoint = self.path / "checkpoint.zip"
-        self._is_new = False
 
-    def claim(self, figures: list[Path]) -> None:
-        """Take the folder for a new run, unless that would overwrite anything."""
-        files = [self.config, self.episodes, self.summary, self.model, self.normalizer, self.checkpoint, *figures]
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's only writer. The system frees the lock of a process that is killed."""
+        path = self.path / ".lock"
+        lock = FileLock(path)
         try:
-            if taken := next((file for file in files if file.exists()), None):
-                raise UsageError(f"{self.path} already holds {taken.name}. Choose another --out, or pass --resume.")
-            self._is_new = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
-            self.config.touch(exist_ok=False)  # fails for the later of two runs that start together
+            lock.acquire(blocking=False)
+        except Timeout as error:
+            raise UsageError(
+                f"Another process is training in {self.path}. Stop it, or choose another --out."
+            ) from error
         except OSError as error:
-            raise UsageError(f"Cannot start a run in {self.path}: {error.strerror}.") from error
+            raise UsageError(f"Cannot keep a run in {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows deletes it on release
+                path.unlink()
+            lock.release()
 
-    def release(self) -> None:
-        """Undo :meth:`claim`, for a run that failed with nothing to keep."""
-        self.config.unlink()
-        self.episodes.unlink(missing_ok=True)
-        if self._is_new:
-            with suppress(OSError):  # something else has been written there
-                self.path.rmdir()
+    @contextmanager
+    def claimed(self, figures: list[Path]) -> Iterator[None]:
+        """Lock the folder for a new run, unless that would overwrite anything.
+
+        A run that fails with nothing to keep gives it back, so that the corrected command does not find it taken.
+        """
+        files = [self.config, self.episodes, self.summary, *self.last, *self.best, self.checkpoint, *figures]
+        is_new = not os.path.exists(self.path)  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        try:
+            with self.locked():
+                if taken := next((file for file in files if file.exists()), None):
+                    raise UsageError(f"{self.path} already holds {taken.name}. Choose another --out, or pass --resume.")
+                try:
+                    yield
+                except Exception:
+                    if not self._holds_results():
+                        self.config.unlink(missing_ok=True)
+                        self.episodes.unlink(missing_ok=True)
+                    raise
+        finally:
+            if is_new:
+                with suppress(OSError):  # it is not empty
+                    self.path.rmdir()
+
+    def _holds_results(self) -> bool:
+        has_episodes = self.episodes.exists() and self.episodes.read_bytes().count(b"\n") > 1
+        return has_episodes or self.checkpoint.exists() or self.last.model.exists()
 
     def read_config(self) -> Table:
         if not self.config.is_file():
             raise UsageError(f"{self.path} is not a run folder: it has no {self.config.name}.")
-        if self.summary.exists() and (version := self.read_summary()["format_version"]) > FORMAT_VERSION:
-            raise UsageError(f"{self.path} has format version {version}. Upgrade sb3-explore to open it.")
+        if self.summary.exists():
+            check_format_version(self.path, self.read_summary()["format_version"], FORMAT_VERSION)
         config = read_table(self.config)
         for key in ("algorithm", "exploration", "env"):
             if key not in config:
@@ -70,6 +106,10 @@ class RunFolder:
             raise UsageError(f"{self.summary} is damaged: it has no whole number as its format_version.")
         return summary
 
+    def read_earlier_budgets(self) -> list[Table]:
+        """Return the budgets that the run had before it was resumed with its present one."""
+        return self.read_summary().get("earlier_budgets", []) if self.summary.exists() else []
+
     def write_summary(self, summary: dict[str, Any]) -> None:
         with replacing(self.summary) as draft:
             draft.write_text(
@@ -78,8 +118,10 @@ class RunFolder:
 
     def read_episodes(self) -> Scoreboard:
         config = self.read_config()
-        keys = (key for key in ("target_return", "target_length") if config.get(key, NONE) != NONE)
-        board = Scoreboard(**{key: check_number(f"{key} in {self.config}", config[key]) for key in keys})
+        try:
+            board = make_board(config)
+        except UsageError as error:
+            raise UsageError(f"{self.config} is damaged: {error}") from error
         reader = csv.reader(io.StringIO(read_text(self.episodes)))
         rows = (row for row in ([cell.strip().lower() for cell in row] for row in reader) if any(row))
         header = next(rows, [])
@@ -101,24 +143,33 @@ class RunFolder:
                 ) from error
         return board
 
-    @contextmanager
-    def writing_episodes(self, board: Scoreboard) -> Iterator["EpisodeWriter"]:
-        """Start the file again from ``board``, which drops any episodes after the checkpoint, and keep it open."""
-        with replacing(self.episodes) as draft, draft.open("w", encoding="utf-8") as file:
-            file.write(",".join(_COLUMNS) + "\n")
-            EpisodeWriter(file, board, written=0).catch_up()
-        with self.episodes.open("a", encoding="utf-8") as file:
-            yield EpisodeWriter(file, board, written=len(board))
-
 
 class EpisodeWriter:
-    def __init__(self, file: TextIO, board: Scoreboard, written: int) -> None:
-        self._file, self._board = file, board
-        self.written = written
+    """Keeps episodes.csv level with a board. The first write starts it again, without episodes after the checkpoint."""
+
+    def __init__(self, path: Path, board: Scoreboard) -> None:
+        self._path, self._board = path, board
+        self._rows = self._bytes = 0
 
     def catch_up(self) -> None:
         board = self._board
-        for index in range(self.written, len(board)):
-            self._file.write(f"{index + 1},{board.returns[index]!r},{board.lengths[index]},{board.timesteps[index]}\n")
-        self._file.flush()
-        self.written = len(board)
+        data = "".join(
+            f"{index + 1},{board.returns[index]!r},{board.lengths[index]},{board.timesteps[index]}\n"
+            for index in range(self._rows, len(board))
+        ).encode()
+        if self._bytes:
+            self._append(data)
+        else:
+            data = f"{','.join(_COLUMNS)}\n".encode() + data
+            with replacing(self._path) as draft:
+                draft.write_bytes(data)
+        self._rows, self._bytes = len(board), self._bytes + len(data)
+
+    def _append(self, data: bytes) -> None:
+        with naming(self._path):
+            try:
+                with self._path.open("ab") as file:
+                    file.write(data)
+            except OSError:
+                os.truncate(self._path, self._bytes)  # half a row would read as another number
+                raise

@@ -1,31 +1,108 @@
-"""Training a model for a run's budget, in one call of ``learn``."""
+"""Training a run's model for its budget. ``train``, ``tune`` and the studies' scripts all do it here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_explore.core import Bonus
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.build import torch_threads
+from sb3_explore.experiments.build import make_bonus_callback, make_model, refusing_bad_settings, torch_threads
+from sb3_explore.experiments.interrupts import raise_if_stop_requested, stop_requested
 from sb3_explore.experiments.scores import Scoreboard
 from sb3_explore.experiments.settings import Settings
+from sb3_explore.experiments.settings.rules import MAX_COUNT
+from sb3_explore.experiments.soundness import DIVERGED, has_diverged
 
-#: The attribute that :func:`learn` puts on a model meanwhile. Leave it out when saving.
+#: The attribute that :func:`replacing_progress` puts on a model meanwhile. Leave it out when saving.
 PROGRESS_OVERRIDE = "_update_current_progress_remaining"
-_NO_STEP_LIMIT = 10**15
-# Stock algorithms find out when torch refuses to make a distribution of NaNs.
-_SIGNS_OF_DIVERGENCE = ("invalid values", "`nan`", "std >= 0")
-DIVERGED = (
-    "The policy holds or gives NaN. Either the environment returned such an observation, "
-    "or training has diverged and needs a lower learning_rate."
-)
+
+
+@contextmanager
+def replacing_progress(model: BaseAlgorithm, share_done: Callable[[], float]) -> Iterator[None]:
+    """Have the model's schedules follow ``share_done``, in place of its steps."""
+
+    def update(num_timesteps: int, total_timesteps: int) -> None:
+        model._current_progress_remaining = max(1 - share_done(), 0.0)
+
+    vars(model)[PROGRESS_OVERRIDE] = update
+    try:
+        yield
+    finally:
+        del vars(model)[PROGRESS_OVERRIDE]
+
+
+def share_spent(settings: Settings, board: Scoreboard, timesteps: int) -> float:
+    """Return how much of the budget is spent, in the budget's own unit."""
+    return (len(board) if settings.episodes else timesteps) / settings.budget
 
 
 def is_finished(settings: Settings, board: Scoreboard, timesteps: int) -> bool:
-    if settings.stop_when_solved and board.solved_at is not None:
-        return True
-    return len(board) >= settings.episodes if settings.episodes else timesteps >= (settings.timesteps or 0)
+    return (settings.stop_when_solved and board.solved_at is not None) or share_spent(settings, board, timesteps) >= 1
+
+
+class Learner:
+    """A run's model with its bonus. Making one raises ``UsageError`` for any setting that they cannot take.
+
+    As a context manager, it closes the environments at the end.
+
+    :param model: to go on from; a new one if left out
+    """
+
+    def __init__(self, settings: Settings, model: BaseAlgorithm | None = None) -> None:
+        self.settings = settings
+        self.model = model or make_model(settings)
+        assert self.model.env is not None
+        self.env = self.model.env
+        with refusing_bad_settings(settings), torch_threads(settings, self.env):
+            self._bonus_callback = make_bonus_callback(settings)
+            if self._bonus_callback is not None:
+                self._bonus_callback.connect(self.model)
+
+    def __enter__(self) -> "Learner":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.env.close()
+
+    @property
+    def bonus(self) -> Bonus | None:
+        return getattr(self._bonus_callback or self.model, "bonus", None)
+
+    def learn(self, board: Scoreboard, callbacks: Sequence[BaseCallback | None] = ()) -> None:
+        """Train until the budget is spent, in one call of the model's ``learn``, adding each episode to ``board``.
+
+        It raises ``FloatingPointError`` if training diverges, and ``Interrupted`` if a stop was requested.
+        """
+        model, settings = self.model, self.settings
+        kwargs: dict[str, Any] = {}
+        if settings.algorithm == "MaskablePPO":
+            kwargs["use_masking"] = self.env.has_attr("action_masks")
+        her = _RequireAnEpisode() if isinstance(getattr(model, "replay_buffer", None), HerReplayBuffer) else None
+        try:
+            with (
+                torch_threads(settings, self.env),
+                replacing_progress(model, lambda: share_spent(settings, board, model.num_timesteps)),
+            ):
+                model.learn(
+                    (settings.timesteps or MAX_COUNT) - model.num_timesteps,
+                    callback=[_CountEpisodes(settings, board), *filter(None, [her, self._bonus_callback, *callbacks])],
+                    tb_log_name=settings.algorithm,
+                    reset_num_timesteps=model.num_timesteps == 0,
+                    **kwargs,
+                )
+        except (ValueError, RuntimeError) as error:
+            # Stock algorithms find out when torch refuses to make a distribution of NaNs.
+            if has_diverged(model):
+                raise FloatingPointError(DIVERGED) from error
+            raise
+        # An agent that takes an argmax plays on with NaN weights.
+        if has_diverged(model):
+            raise FloatingPointError(DIVERGED)
+        raise_if_stop_requested()
 
 
 class _CountEpisodes(BaseCallback):
@@ -34,45 +111,24 @@ class _CountEpisodes(BaseCallback):
         self._settings, self._board = settings, board
 
     def _on_step(self) -> bool:
-        for info, done in zip(self.locals["infos"], self.locals["dones"].tolist(), strict=True):
-            if done:
+        for info in self.locals["infos"]:
+            # Not "done", which is also true when a life is lost.
+            if "episode" in info:
                 self._board.add(info["episode"]["r"], info["episode"]["l"], self.num_timesteps)
                 # At once, since other environments may have ended on this same step.
                 if is_finished(self._settings, self._board, 0):
                     return False
+        return not stop_requested()
+
+
+class _RequireAnEpisode(BaseCallback):
+    """HER samples only from finished episodes, and their length is not known beforehand."""
+
+    def _on_step(self) -> bool:
         return True
 
-
-def learn(
-    model: BaseAlgorithm, settings: Settings, board: Scoreboard, callbacks: Sequence[BaseCallback | None]
-) -> None:
-    """Train until the budget is spent, or a callback stops it, adding each episode to ``board``."""
-    assert model.env is not None
-    kwargs: dict[str, Any] = {}
-    if settings.algorithm == "MaskablePPO":
-        kwargs["use_masking"] = model.env.has_attr("action_masks")
-    budget = settings.episodes
-
-    def update_progress(num_timesteps: int, total_timesteps: int) -> None:
-        # How many steps the episodes will take is unknown, so schedules follow the episodes.
-        done = len(board) / budget if budget else num_timesteps / total_timesteps
-        model._current_progress_remaining = max(1 - done, 0.0)
-
-    vars(model)[PROGRESS_OVERRIDE] = update_progress
-    try:
-        with torch_threads(settings, model.env):
-            model.learn(
-                (settings.timesteps or _NO_STEP_LIMIT) - model.num_timesteps,
-                callback=[_CountEpisodes(settings, board), *filter(None, callbacks)],
-                tb_log_name=settings.algorithm,
-                reset_num_timesteps=model.num_timesteps == 0,
-                **kwargs,
-            )
-    except (ValueError, RuntimeError) as error:
-        if "before the end of the first episode" in str(error):
-            raise UsageError("HerReplayBuffer needs learning_starts above an episode's length times n_envs.") from error
-        if not isinstance(error, UsageError) and any(sign in str(error) for sign in _SIGNS_OF_DIVERGENCE):
-            raise FloatingPointError(DIVERGED) from error
-        raise
-    finally:
-        del vars(model)[PROGRESS_OVERRIDE]
+    def _on_rollout_end(self) -> None:
+        model: Any = self.model
+        buffer = model.replay_buffer
+        if self.num_timesteps > model.learning_starts and not buffer.ep_length[: buffer.size()].any():
+            raise UsageError("HerReplayBuffer needs learning_starts above an episode's length times n_envs.")

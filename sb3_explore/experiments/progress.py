@@ -22,9 +22,7 @@ class ProgressBar(BaseCallback):
     def _on_training_start(self) -> None:
         settings = self._settings
         unit = " episodes" if settings.episodes else " steps"
-        self._bar = tqdm(
-            total=settings.episodes or settings.timesteps, initial=self._done(), unit=unit, mininterval=0.5
-        )
+        self._bar = tqdm(total=settings.budget, initial=self._done(), unit=unit, mininterval=0.5)
 
     def _on_step(self) -> bool:
         board = self._board

@@ -1,11 +1,10 @@
 """Comparing agents by their exact regret, over seeds."""
 
 import csv
-import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from inspect import Parameter, signature
 from typing import Any
 
 import gymnasium as gym
@@ -13,7 +12,12 @@ import numpy as np
 from tqdm import tqdm
 
 from sb3_explore.errors import UsageError, check_integer, check_size, choose, unknown
+from sb3_explore.experiments.settings.parameters import under
+from sb3_explore.experiments.settings.rules import check_table
+from sb3_explore.experiments.settings.tables import merge, parse_assignment
+from sb3_explore.experiments.settings.values import with_none
 from sb3_explore.files import replacing
+from sb3_explore.lookup import named_keywords
 from sb3_explore.tabular import (
     UCBVI,
     EpisodicAgent,
@@ -54,7 +58,8 @@ def compare(
     """
     if not agents or not seeds:
         raise UsageError("A comparison needs at least one agent and one seed.")
-    check_size("agents × seeds × episodes", len(agents), len(seeds), check_integer("episodes", total_episodes))
+    total_episodes = check_integer("episodes", total_episodes)
+    check_size("agents × seeds × episodes", len(agents), len(seeds), total_episodes)
 
     def build(label: str, seed: int) -> EpisodicAgent:
         env = make_env(seed)
@@ -76,28 +81,19 @@ def compare(
 def parse_agent(text: str) -> MakeAgent:
     """Return the agent written as ``NAME`` or ``NAME:KEY=VALUE,KEY=VALUE``."""
     name, _, settings = text.partition(":")
-    agent_class = AGENTS[choose("agent", name, AGENTS)]
-    keywords = parse_keywords(settings.split(",") if settings else [])
-    known = [key for key in _keywords_of(agent_class) if key not in SHARED_KEYWORDS]
+    name = choose("agent", name, AGENTS)
+    agent_class = AGENTS[name]
+    # A list has commas too, so split only where a key follows.
+    keywords = merge(*map(parse_assignment, re.split(r",(?=\s*\w+\s*=)", settings) if settings else []))
+    known = {
+        key: parameter
+        for key, parameter in named_keywords(agent_class).items()
+        if key not in SHARED_KEYWORDS and parameter.default is not parameter.empty
+    }
     for key in keywords.keys() - known:
         raise unknown(f"{name} keyword", key, known)
+    keywords = with_none(check_table(keywords, under(name, known), f"{name}."))
     return partial(_linear_agent if agent_class is LinUCBVI else agent_class, **keywords)
-
-
-def parse_keywords(assignments: Iterable[str]) -> dict[str, Any]:
-    """Read ``KEY=VALUE`` pairs. A value is JSON, or else plain text."""
-    keywords = {}
-    for assignment in assignments:
-        key, equals, value = (part.strip() for part in assignment.partition("="))
-        if not (key and equals):
-            raise UsageError(f"Expected KEY=VALUE, not {assignment!r}.")
-        if value.casefold() in ("true", "false"):  # as text, Python's False would count as true
-            value = value.casefold()
-        try:
-            keywords[key] = json.loads(value)
-        except json.JSONDecodeError:
-            keywords[key] = value
-    return keywords
 
 
 def write_csv(path: str | os.PathLike[str], regrets: Mapping[str, np.ndarray], seeds: Sequence[int]) -> None:
@@ -120,9 +116,3 @@ def _linear_agent(env: gym.Env, horizon: int | None = None, **kwargs: Any) -> Li
     pairs = mdp.n_states * mdp.n_actions
     check_size("For one-hot features, horizon × features × features", mdp.horizon, pairs, pairs)
     return LinUCBVI(env, np.eye(pairs).reshape(mdp.n_states, mdp.n_actions, pairs), horizon, **kwargs)
-
-
-def _keywords_of(agent_class: type) -> list[str]:
-    constructors = [vars(cls)["__init__"] for cls in agent_class.__mro__[:-1] if "__init__" in vars(cls)]
-    parameters = [parameter for each in constructors for parameter in signature(each).parameters.values()]
-    return [parameter.name for parameter in parameters if parameter.default is not Parameter.empty]

@@ -1,166 +1,205 @@
 """One run, written to its folder as it goes."""
 
 import os
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.metadata import version
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_explore import __version__
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.algorithms import ON_POLICY
-from sb3_explore.experiments.build import make_bonus_callback, make_model, torch_threads
-from sb3_explore.experiments.checkpoint import load_checkpoint, save_checkpoint
-from sb3_explore.experiments.environments import registered_id
+from sb3_explore.experiments.agents import SavedAgent
+from sb3_explore.experiments.best import BestAgent
+from sb3_explore.experiments.checkpoint import CheckpointSchedule, load_checkpoint, save_checkpoint
+from sb3_explore.experiments.environments import NonFiniteStep
 from sb3_explore.experiments.figures.callback import FigureCallback
 from sb3_explore.experiments.folder import EpisodeWriter, RunFolder
-from sb3_explore.experiments.learning import DIVERGED, is_finished, learn
+from sb3_explore.experiments.interrupts import Interrupted, deferring_signals, raise_if_stop_requested
+from sb3_explore.experiments.learning import Learner, is_finished
+from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.progress import ProgressBar
-from sb3_explore.experiments.scores import Scoreboard, mountain_car_score
-from sb3_explore.experiments.settings import NOT_OF_LEARNING, Settings
-from sb3_explore.experiments.tables import differences, write_table
+from sb3_explore.experiments.replay import ReplayParts, buffer_state
+from sb3_explore.experiments.scores import Scoreboard, make_board
+from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, Settings, with_defaults
+from sb3_explore.experiments.settings.tables import Table, differences, without, write_table
+from sb3_explore.experiments.soundness import require_sound
+from sb3_explore.experiments.summary import note_budget, summarise
+from sb3_explore.files import remove_drafts
 
-CHECKPOINT_EPISODES = 100
-_FREE_ON_RESUME = (*NOT_OF_LEARNING, "episodes", "timesteps")
-_LIBRARIES = ("stable-baselines3", "sb3-contrib", "gymnasium", "torch", "numpy")
+_STEPS_TO_SCORE = 256
 
 
 def train(
     settings: Settings, out: str | os.PathLike[str], resume: bool = False, progress_bar: bool = False
 ) -> dict[str, Any]:
-    """Run ``settings`` into the folder ``out``, and return its summary. On Ctrl-C it saves before it raises.
+    """Run ``settings`` into the folder ``out``, and return its summary.
+
+    After an exception it saves what is sound. On Ctrl-C, SIGTERM or SIGHUP it saves and raises ``KeyboardInterrupt``.
 
     :param resume: go on from the folder's last checkpoint
     """
     folder = RunFolder(out)
-    if settings.stop_when_solved and settings.target_return is None and settings.target_length is None:
+    if settings.stop_when_solved and not settings.has_target:
         raise UsageError(f"{settings.env} has no reward threshold, so --stop-when-solved needs --target-return.")
-    config = settings.to_table(with_defaults=True)
-    board = Scoreboard(settings.target_return, settings.target_length)
+    config = with_defaults(settings.to_table())
+    board = make_board(config)
     figures = FigureCallback(out, settings.figure, settings.figure_dimensions, live=settings.live, scoreboard=board)
     figures.title = f"{settings.algorithm}, {settings.exploration}, {settings.env}"
-    if resume:
-        _check_same_run(folder, config)
-    if resume and folder.checkpoint.exists():
-        model, figure_state = load_checkpoint(folder, settings, board)
-        figures.load_state_dict(figure_state)
-    else:
-        if resume and folder.summary.exists():
-            raise UsageError(f"{folder.checkpoint} is missing, and starting again would overwrite the run's results.")
-        model = make_model(settings)
-    assert model.env is not None
-    has_claimed = False
-    try:
-        # Whatever can fail does so before the folder is touched.
-        if (bonus_callback := make_bonus_callback(settings)) is not None:
-            with torch_threads(settings, model.env):
-                bonus_callback.connect(model)
-        figures.init_callback(model)
+    with ExitStack() as stack:
+        model, stored = None, config
+        if resume:
+            stored = _check_same_run(folder, config)
+            stack.enter_context(folder.locked())
+            if folder.checkpoint.exists():
+                model, figure_state = load_checkpoint(folder, settings, board)
+                figures.load_state_dict(figure_state)
+            elif folder.summary.exists():
+                raise UsageError(f"{folder.checkpoint} is missing, and starting again would overwrite the results.")
+        # Whatever can be refused is refused before the folder is touched.
+        learner = stack.enter_context(Learner(settings, model))
+        figures.init_callback(learner.model)
+        stack.enter_context(deferring_signals())
         if not resume:
-            folder.claim(figures.paths)
-            has_claimed = True
-        if not is_finished(settings, board, model.num_timesteps):
+            stack.enter_context(folder.claimed(figures.paths))
+        keeper = _Keeper(folder, learner, board, figures)
+        remove_drafts(folder.path)
+        if is_finished(settings, board, learner.model.num_timesteps):
+            figures.save()
+        else:
+            note_budget(keeper.earlier_budgets, stored, config, learner.model.num_timesteps)
             write_table(folder.config, config)
-        with folder.writing_episodes(board) as writer, _deferred_interrupt() as interrupted:
-            keeper = _KeepFolder(settings, folder, board, writer, figures, interrupted)
-            keeper.init_callback(model)
-            if is_finished(settings, board, model.num_timesteps):
-                figures.save()
-            else:
-                bar = ProgressBar(settings, board) if progress_bar else None
-                try:
-                    learn(model, settings, board, [bonus_callback, figures, keeper, bar])
-                finally:
-                    figures.close()
-                    if bar is not None:
-                        bar.close()
-            keeper.save()
-    except Exception:
-        # Otherwise the same command, with its mistake put right, would find the folder taken.
-        if has_claimed and not len(board) and not folder.checkpoint.exists():
-            folder.release()
+            _learn(learner, board, figures, keeper, progress_bar)
+        keeper.save(is_last=True, is_whole=True)
+        return folder.read_summary()
+
+
+def _check_same_run(folder: RunFolder, config: Table) -> Table:
+    """Return the folder's settings, which must be the same in all that affects learning."""
+    stored = with_defaults(Settings.resolve(folder.read_config()).to_table())
+    if changes := differences(*(without(table, (*NOT_OF_LEARNING, *BUDGETS)) for table in (stored, config))):
+        raise UsageError(f"{folder.path} holds a run with other settings: {'; '.join(changes[:3])}.")
+    return stored
+
+
+def _learn(learner: Learner, board: Scoreboard, figures: FigureCallback, keeper: "_Keeper", progress_bar: bool) -> None:
+    """Train, and save what is sound if that does not come to its end."""
+    bar = ProgressBar(learner.settings, board) if progress_bar else None
+    started_at = learner.model.num_timesteps
+    try:
+        learner.learn(board, [keeper, figures, bar])
+    except Interrupted:
+        keeper.save(is_last=True)
+        raise
+    except (Exception, SystemExit) as error:
+        # A NaN from anywhere but the environment comes from the agent or its bonus, and would come again from a copy.
+        is_spoilt = isinstance(error, FloatingPointError) and not isinstance(error, NonFiniteStep)
+        is_bad_input = isinstance(error, UsageError) and not len(board)
+        with warning_on_failure("Saving"):
+            if is_spoilt:
+                keeper.save_best()
+            elif learner.model.num_timesteps > started_at and not is_bad_input:
+                keeper.save(is_last=True)
+        if len(board) or keeper.has_checkpoint:
+            figures.save()
+        raise_if_stop_requested()  # the signal also closed the terminal, or ended the simulator
         raise
     finally:
-        model.env.close()
-    if interrupted.is_set():
-        raise KeyboardInterrupt
-    return folder.read_summary()
+        figures.close()
+        if bar is not None:
+            with suppress(OSError):
+                bar.close()
 
 
-def _check_same_run(folder: RunFolder, config: dict[str, Any]) -> None:
-    stored = Settings.resolve(folder.read_config()).to_table(with_defaults=True)
-    old, new = ({k: v for k, v in table.items() if k not in _FREE_ON_RESUME} for table in (stored, config))
-    if changes := differences(old, new):
-        raise UsageError(f"{folder.path} holds a run with other settings: {'; '.join(changes[:3])}.")
+class _Keeper(BaseCallback):
+    """Keeps the folder up to date. While training goes on, a failed write is a warning and is tried again later."""
 
-
-def summarise(settings: Settings, board: Scoreboard, timesteps: int) -> dict[str, Any]:
-    score = None
-    if registered_id(settings.env) == "MountainCar-v0" and not settings.env_kwargs:
-        score = mountain_car_score(board.best_return, len(board), 6000 if settings.algorithm in ON_POLICY else 3000)
-    return {
-        "episodes": len(board),
-        "timesteps": timesteps,
-        "best_running_average": board.best_return,
-        "best_running_length": board.best_length,
-        "solved_at_episode": board.solved_at,
-        "score": score,
-        "versions": {"sb3-explore": __version__} | {name: version(name) for name in _LIBRARIES},
-    }
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C into a flag, so that training stops between steps. A second one acts at once."""
-    interrupted = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield interrupted
-        return
-
-    def note(*_: Any) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    previous = signal.signal(signal.SIGINT, note)
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, previous)
-
-
-class _KeepFolder(BaseCallback):
-    def __init__(
-        self,
-        settings: Settings,
-        folder: RunFolder,
-        board: Scoreboard,
-        writer: EpisodeWriter,
-        figures: FigureCallback,
-        interrupted: threading.Event,
-    ) -> None:
+    def __init__(self, folder: RunFolder, learner: Learner, board: Scoreboard, figures: FigureCallback) -> None:
         super().__init__()
-        self._settings, self._folder, self._board = settings, folder, board
-        self._writer, self._figures, self._interrupted = writer, figures, interrupted
-        self._saved_at = len(board)
+        self.init_callback(learner.model)
+        self._folder, self._learner, self._board, self._figures = folder, learner, board, figures
+        self.earlier_budgets = folder.read_earlier_budgets()
+        self._best = BestAgent(folder.best, board, self._snapshot)
+        self._buffer = getattr(self.model, "replay_buffer", None)
+        self._parts = ReplayParts(folder.path, self._buffer)
+        self._schedule = CheckpointSchedule(len(board), self.model.num_timesteps)
+        self._episodes = EpisodeWriter(folder.episodes, board)
+        self._episodes_seen = -1
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return self._folder.checkpoint.exists()
+
+    def _on_training_start(self) -> None:
+        self._episodes.catch_up()
 
     def _on_step(self) -> bool:
-        if self._writer.written < len(self._board):
-            self._writer.catch_up()
-        return not self._interrupted.is_set()
+        if self._episodes_seen < len(self._board):
+            self._episodes_seen = len(self._board)
+            with warning_on_failure("Saving", OSError):
+                self._episodes.catch_up()
+        if self._schedule.is_overdue():
+            self._save_and_go_on()
+        return True
 
     def _on_rollout_start(self) -> None:
         # Between rollouts, the agent, its replay and its bonus have all seen the same steps.
-        if len(self._board) // CHECKPOINT_EPISODES > self._saved_at // CHECKPOINT_EPISODES:
-            self.save()
+        self._best.update()
+        if self._schedule.is_due(len(self._board), self.model.num_timesteps):
+            self._save_and_go_on()
 
-    def save(self) -> None:
-        # An agent that takes an argmax plays on with NaN weights, which must not replace a sound checkpoint.
-        if not all(weights.isfinite().all() for weights in self.model.policy.parameters()):
-            raise FloatingPointError(DIVERGED)
-        save_checkpoint(self._folder, self.model, self._board, self._figures.state_dict())
-        self._folder.write_summary(summarise(self._settings, self._board, self.model.num_timesteps))
-        self._saved_at = len(self._board)
+    def _save_and_go_on(self) -> None:
+        with warning_on_failure("Saving", OSError):
+            self.save()
+        self._schedule.restart(len(self._board), self.model.num_timesteps)
+
+    def _snapshot(self) -> SavedAgent:
+        steps = self._figures.count_visits().examples
+        require_sound(self.model, self._learner.bonus, steps and steps[:_STEPS_TO_SCORE])
+        return SavedAgent.of(self.model)
+
+    def save_best(self) -> None:
+        """Write what is sound when the agent itself is not."""
+        self._episodes.catch_up()
+        self._best.write(last=None)
+
+    def save(self, is_last: bool = False, is_whole: bool = False) -> None:
+        """Write every file that fits, the most valuable first, and raise the first failure.
+
+        :param is_last: no more training follows
+        :param is_whole: put all of replay into the checkpoint's one file. That takes longer than a signal allows.
+        """
+        try:
+            folder, agent = self._folder, self._snapshot()
+        except FloatingPointError:
+            self.save_best()
+            raise
+        if is_last:
+            self._best.finish(agent)
+        summary = summarise(self._learner.settings, self._board, self.model.num_timesteps, self.earlier_budgets)
+        _do_each(
+            lambda: agent.write(folder.last),
+            lambda: self._best.write(agent),
+            self._episodes.catch_up,
+            lambda: save_checkpoint(folder, agent, self._board, self._state(is_whole)),
+            # Without a checkpoint, a summary says that there are results which starting again would overwrite.
+            lambda: folder.write_summary(summary) if is_last or self.has_checkpoint else None,
+        )
+
+    def _state(self, is_whole: bool) -> dict[str, Any]:
+        state = {"figures": self._figures.state_dict()}
+        if self._buffer is None:
+            return state
+        return state | (
+            {"replay": buffer_state(self._buffer)} if is_whole else self._parts.write(self.model.num_timesteps)
+        )
+
+
+def _do_each(*writes: Callable[[], None]) -> None:
+    errors = []
+    for write in writes:
+        try:
+            write()
+        except OSError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]

@@ -1,10 +1,15 @@
-"""Episodes, their running average, and the score."""
+"""Episodes, their running average, the score, and every rule for when a run counts as solved."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
 
 import numpy as np
+
+from sb3_explore.errors import check_number
+from sb3_explore.experiments.settings.tables import NONE
 
 #: The running average is over this many episodes, and only full windows count.
 WINDOW = 100
@@ -48,17 +53,15 @@ class Scoreboard:
         self.returns.append(float(episode_return))
         self.lengths.append(int(length))
         self.timesteps.append(int(timesteps))
-        if len(self) < WINDOW:
-            return
-        mean_return, mean_length = self.mean_return, self.mean_length
-        self.best_return = mean_return if self.best_return is None else max(self.best_return, mean_return)
-        self.best_length = min(self.best_length or math.inf, mean_length)
-        if self.target_length is not None:
-            is_solved = mean_length <= self.target_length
-        else:
-            is_solved = self.target_return is not None and mean_return >= self.target_return
-        if is_solved and self.solved_at is None:
+        if len(self) >= WINDOW:
+            self.best_return = max(self.mean_return, -math.inf if self.best_return is None else self.best_return)
+            self.best_length = min(self.mean_length, self.best_length or math.inf)
+        if self.solved_at is None and self._is_solved():
             self.solved_at = len(self)
+
+    def _is_solved(self) -> bool:
+        best = self.best_score
+        return best is not None and self.target_score is not None and best >= self.target_score
 
     @property
     def mean_return(self) -> float:
@@ -70,10 +73,52 @@ class Scoreboard:
         return sum(self.lengths[-WINDOW:]) / min(len(self), WINDOW)
 
     @property
-    def merits(self) -> Sequence[float]:
+    def episode_scores(self) -> Sequence[float]:
         """What each episode is judged by, the higher the better: its return, or minus its length."""
         return self.returns if self.target_length is None else [-length for length in self.lengths]
 
     @property
-    def target_merit(self) -> float | None:
+    def best_score(self) -> float | None:
+        """The best running average of :attr:`episode_scores`."""
+        return self.best_return if self.target_length is None else self.best_length and -self.best_length
+
+    @property
+    def target_score(self) -> float | None:
         return self.target_return if self.target_length is None else -self.target_length
+
+
+@dataclass
+class ShortWindow(Scoreboard):
+    """Solved once the mean return of the last ``window`` episodes reaches ``least_mean``."""
+
+    window: int = 20
+    least_mean: float = 0.0
+
+    def _is_solved(self) -> bool:
+        return len(self) >= self.window and fmean(self.returns[-self.window :]) >= self.least_mean
+
+
+@dataclass
+class TreasureShare(Scoreboard):
+    """Solved once more than ``share`` of all episodes so far have had a positive return, as in bsuite's DeepSea."""
+
+    share: float = 0.1
+    _found: int = field(default=0, init=False)
+
+    def add(self, episode_return: float, length: int, timesteps: int) -> None:
+        self._found += episode_return > 0
+        super().add(episode_return, length, timesteps)
+
+    def _is_solved(self) -> bool:
+        return self._found > self.share * len(self)
+
+
+def make_board(settings: Mapping[str, Any], goal: Mapping[str, Any] | None = None) -> Scoreboard:
+    """Return an empty board that is judged by the target in a table of settings.
+
+    :param goal: the keywords of :class:`ShortWindow` or :class:`TreasureShare`, to be judged by that instead
+    """
+    if goal:
+        return (TreasureShare if "share" in goal else ShortWindow)(**goal)
+    keys = [key for key in ("target_return", "target_length") if settings.get(key, NONE) != NONE]
+    return Scoreboard(**{key: check_number(key, settings[key]) for key in keys})

@@ -7,8 +7,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_explore.attach.recorder import observation_normalizer, original_space
-from sb3_explore.experiments.build import make_bonus_callback, make_model
-from sb3_explore.experiments.learning import learn
+from sb3_explore.experiments.learning import Learner, share_spent
 from sb3_explore.experiments.scores import Scoreboard
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.features.cells import Cells
@@ -18,14 +17,6 @@ from sb3_explore.features.spaces import Selection
 REPORTS = 4
 _TIE_BREAKER = 1e-6
 _COVERAGE_BINS, _COVERAGE_EVERY = 20, 8
-
-
-def budget(settings: Settings) -> int:
-    return settings.episodes or settings.timesteps or 0
-
-
-def has_target(settings: Settings) -> bool:
-    return settings.target_return is not None or settings.target_length is not None
 
 
 def cost(settings: Settings, board: Scoreboard, cells_visited: int) -> float:
@@ -38,26 +29,23 @@ def cost(settings: Settings, board: Scoreboard, cells_visited: int) -> float:
     if board.solved_at is not None:
         return board.solved_at if settings.episodes else board.timesteps[board.solved_at - 1]
     tie_breaker = _TIE_BREAKER * cells_visited / (cells_visited + 100)
-    target = board.target_merit
+    target = board.target_score
     if target is None:
-        return -float(np.mean(board.merits)) - tie_breaker if len(board) else np.inf
+        return -float(np.mean(board.episode_scores)) - tie_breaker if len(board) else np.inf
     if not len(board):
-        return 2 * budget(settings) - tie_breaker
-    best = board.best_return if board.target_length is None else board.best_length and -board.best_length
-    gap = max(target - (np.mean(board.merits) if best is None else best), 0)
-    return float(budget(settings) * (1 + gap / (gap + (abs(target) / 4 or 1))) + _TIE_BREAKER - tie_breaker)
+        return 2 * settings.budget - tie_breaker
+    best = board.best_score
+    gap = max(target - (np.mean(board.episode_scores) if best is None else best), 0)
+    return float(settings.budget * (1 + gap / (gap + (abs(target) / 4 or 1))) + _TIE_BREAKER - tie_breaker)
 
 
 def run_cost(settings: Settings, seed: int, report: Callable[[int, float], None] = lambda *_: None) -> float:
     """Train with ``seed`` and return the cost. On the way, call ``report`` with each share's number and cost so far."""
-    settings = replace(settings, seed=seed, stop_when_solved=has_target(settings))
+    settings = replace(settings, seed=seed, stop_when_solved=settings.has_target)
     board = Scoreboard(settings.target_return, settings.target_length)
-    model = make_model(settings)
     watch = _Watch(settings, board, report)
-    try:
-        learn(model, settings, board, [make_bonus_callback(settings), watch])
-    finally:
-        model.env.close()  # type: ignore[union-attr]
+    with Learner(settings) as learner:
+        learner.learn(board, [watch])
     watch.report_up_to(REPORTS)
     return watch.cost()
 
@@ -78,8 +66,8 @@ class _Watch(BaseCallback):
         if self.n_calls % _COVERAGE_EVERY == 0:
             observations = self._normalizer.get_original_obs() if self._normalizer else self.locals["new_obs"]
             self._visited.update(self._cells(self._selection(observations)))
-            spent = len(self._board) if self._settings.episodes else self.num_timesteps
-            self.report_up_to(min(spent * REPORTS // budget(self._settings), REPORTS - 1))
+            spent = share_spent(self._settings, self._board, self.num_timesteps)
+            self.report_up_to(min(int(spent * REPORTS), REPORTS - 1))
         return True
 
     def report_up_to(self, shares: int) -> None:

@@ -7,15 +7,16 @@ from typing import Any
 
 import optuna
 
-from sb3_explore.errors import UsageError, check_integer, unknown
-from sb3_explore.experiments.build import make_bonus_callback, make_model
-from sb3_explore.experiments.keywords import check_keyword
-from sb3_explore.experiments.settings import NOT_OF_LEARNING, Settings
-from sb3_explore.experiments.tables import NONE, Table, differences, flatten, merge, nest
-from sb3_explore.tuning.cost import REPORTS, budget, has_target, run_cost
+from sb3_explore.errors import UsageError, check_bool, check_integer, unknown
+from sb3_explore.experiments.learning import Learner
+from sb3_explore.experiments.settings import NOT_OF_LEARNING, Settings, with_defaults
+from sb3_explore.experiments.settings.tables import NONE, Table, differences, flatten, merge, nest, without
+from sb3_explore.files import check_format_version
+from sb3_explore.tuning.cost import REPORTS, run_cost
 from sb3_explore.tuning.space import SearchSpace, default_space, entries
 
 FORMAT_VERSION = 1
+MAX_SEEDS = 1_000
 # Far from the seeds that people type, so that those stay unseen.
 FIRST_TUNING_SEED = 1_000_000
 FIRST_FINALIST_SEED = 2_000_000
@@ -46,8 +47,8 @@ class Objective:
         **settings: Any,
     ) -> None:
         self.base = Settings.resolve(*layers, **settings)
-        self.seeds = check_integer("seeds", seeds, 1, 1000)
-        check_keyword("default_search", default_search, default=True)
+        self.seeds = check_integer("seeds", seeds, 1, MAX_SEEDS)
+        check_bool("default_search", default_search)
         given = merge(*layers, settings)
         space = default_space(self.base.algorithm, self.base.exploration) if default_search else {}
         # A whole run's settings file, such as best.toml, is a place to start from. It does not fix everything.
@@ -60,21 +61,13 @@ class Objective:
             if name in _NOT_SEARCHABLE:
                 raise UsageError(f"{name} cannot be searched: every trial must be judged in the same way.")
             space[name] = entry
-        self.space = SearchSpace({name: entry for name, entry in space.items() if entry not in (False, NONE)})
+        space = {name: entry for name, entry in space.items() if entry is not False and entry != NONE}
+        self.space = SearchSpace(space, self.base.parameters())
         for extreme in self.space.extremes():
-            self._try_out(self._with(extreme))
+            Learner(self._with(extreme)).env.close()  # a mistake must not wait for the trial that meets it
 
     def _with(self, dotted: Table) -> Settings:
         return Settings.resolve(self.base.to_table(), nest(dotted))
-
-    @staticmethod
-    def _try_out(settings: Settings) -> None:
-        model = make_model(settings)
-        try:
-            if (callback := make_bonus_callback(settings)) is not None:
-                callback.connect(model)
-        finally:
-            model.env.close()  # type: ignore[union-attr]
 
     def settings(self, params: Mapping[str, Any]) -> Settings:
         """Return the settings of the trial with these ``params``."""
@@ -83,20 +76,20 @@ class Objective:
     @property
     def starting_params(self) -> Table:
         """The settings as they were given, for ``study.enqueue_trial``."""
-        return self.space.params(dict(flatten(self.base.to_table(with_defaults=True))))
+        return self.space.params(dict(flatten(with_defaults(self.base.to_table()))))
 
     def check_study(self, study: optuna.Study) -> None:
         """Note this objective in the study, or raise if the study has another. Optuna itself would mix them."""
-        fixed = {k: v for k, v in self.base.to_table().items() if k not in _NOT_THE_OBJECTIVE}
+        fixed = without(self.base.to_table(), _NOT_THE_OBJECTIVE)
         definition = json.loads(json.dumps(fixed | {"search": self.space.table, "seeds": self.seeds}))
         stored = study.user_attrs.get(_DEFINITION)
         if stored is None:
             if any(trial.state.is_finished() for trial in study.get_trials(deepcopy=False)):
                 raise UsageError(f"The study {study.study_name!r} holds trials of some other objective.")
             study.set_user_attr(_DEFINITION, {"format_version": FORMAT_VERSION, "objective": definition})
-        elif stored["format_version"] > FORMAT_VERSION:
-            raise UsageError(f"The study {study.study_name!r} is from a later release. Upgrade sb3-explore.")
-        elif changes := differences(stored["objective"], definition):
+            return
+        check_format_version(f"The study {study.study_name!r}", stored["format_version"], FORMAT_VERSION)
+        if changes := differences(with_defaults(stored["objective"]), with_defaults(definition)):
             raise UsageError(
                 f"The study {study.study_name!r} has another objective or search space: {'; '.join(changes[:3])}. "
                 "Give this one a name or folder of its own."
@@ -118,9 +111,9 @@ class Objective:
 
     def _report(self, trial: optuna.Trial, sign: int, earlier: list[float], share: int, cost: float) -> None:
         costs = [*earlier, cost]
-        if has_target(self.base):
+        if self.base.has_target:
             # Pruners judge a trial by its best report, so seeds yet to run count as failures: reports only improve.
-            costs += [2 * budget(self.base)] * (self.seeds - len(costs))
+            costs += [2 * self.base.budget] * (self.seeds - len(costs))
         step = len(earlier) * REPORTS + share
         trial.report(sign * sum(costs) / len(costs), step)
         if step < self.seeds * REPORTS - 1 and trial.should_prune():

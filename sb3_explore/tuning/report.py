@@ -31,7 +31,7 @@ def write_trials(study: optuna.Study, finalists: dict[int, list[float]], path: P
                     state,
                     round(trial.value or 0, 6) if trial.state == TrialState.COMPLETE else "",
                     *("" if values is None else [round(value, 2) for value in values] for values in costs),
-                    round(trial.duration.total_seconds()) if trial.duration else "",
+                    round(trial.duration.total_seconds()) if trial.duration is not None else "",
                     *(_as_cell(trial.params.get(name, "")) for name in names),
                 ]
             )

@@ -1,18 +1,20 @@
 """Search spaces: for each setting, a list of choices or a table of ``low``, ``high``, ``log`` and ``step``."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from importlib import resources
+from inspect import Parameter
 from typing import Any
 
 import optuna
 import tomli
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from sb3_explore.errors import UsageError, check_number, unknown
+from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, unknown
 from sb3_explore.experiments.algorithms import ON_POLICY
-from sb3_explore.experiments.keywords import check_keyword
-from sb3_explore.experiments.tables import NONE, Table, merge
+from sb3_explore.experiments.settings.parameters import Parameters, declared_types, types
+from sb3_explore.experiments.settings.tables import NONE, Table, merge, without
 
 _RANGE_KEYS = ("low", "high", "log", "step")
 
@@ -35,16 +37,25 @@ def default_space(algorithm: str, exploration: str) -> Table:
 
 
 class SearchSpace:
-    def __init__(self, space: Table) -> None:
+    """:param parameters: say which settings are whole numbers, and which are real"""
+
+    def __init__(self, space: Table, parameters: Parameters) -> None:
         if not space:
             raise UsageError("There is nothing to search: every setting is fixed. Add one under search.")
         self.table = space
-        self._distributions = {name: _distribution(name, entry) for name, entry in space.items()}
+        self._distributions = {name: _distribution(name, entry, parameters.get(name)) for name, entry in space.items()}
 
-    def suggest(self, trial: optuna.trial.BaseTrial) -> Table:
+    def suggest(self, trial: optuna.Trial) -> Table:
         """Return the trial's settings, by dotted name."""
         params: Table = {}
-        for name, among in self._distributions.items():
+        # Version 0.1 searched whole numbers between whole ends, and Optuna lets no study change that.
+        earlier = {
+            name: among
+            for other in trial.study.get_trials(deepcopy=False)
+            for name, among in other.distributions.items()
+        }
+        for name, own in self._distributions.items():
+            among = earlier.get(name, own)
             if isinstance(among, CategoricalDistribution):
                 params[name] = trial.suggest_categorical(name, among.choices)
             elif isinstance(among, IntDistribution):
@@ -85,18 +96,35 @@ def _label(choice: Any) -> Any:
     return json.dumps(choice) if isinstance(choice, list | dict) else choice
 
 
-def _distribution(name: str, entry: Any) -> BaseDistribution:
+def _distribution(name: str, entry: Any, parameter: Parameter | None) -> BaseDistribution:
     if isinstance(entry, list) and entry:
         return CategoricalDistribution([_label(choice) for choice in entry])
     if not isinstance(entry, dict):
         raise UsageError(f"search.{name} must be a list of choices, or a table with low and high, not {entry!r}.")
     for key in entry.keys() - set(_RANGE_KEYS):
         raise unknown(f"part of search.{name}", key, _RANGE_KEYS)
-    for key in ("low", "high"):
-        check_number(f"search.{name}.{key}", entry.get(key))
-    check_keyword(f"search.{name}.log", entry.get("log", False), default=False)
-    is_whole = all(isinstance(entry.get(key, 1), int) for key in ("low", "high", "step"))
+    numbers: Table = {"low": None, "high": None} | without(entry, ["log"])
+    is_log = check_bool(f"search.{name}.log", entry.get("log", False))
+    is_whole = _takes_whole_numbers(name, numbers, parameter)
+    check: Any = check_integer if is_whole else check_number
+    numbers = {key: check(f"search.{name}.{key}", value, -math.inf) for key, value in numbers.items()}
     try:
-        return IntDistribution(**entry) if is_whole else FloatDistribution(**entry)
-    except (TypeError, ValueError) as error:
+        return (IntDistribution if is_whole else FloatDistribution)(**numbers, log=is_log)
+    except ValueError as error:
         raise UsageError(f"search.{name} is not a range that can be searched: {error}") from error
+
+
+def _takes_whole_numbers(name: str, numbers: Table, parameter: Parameter | None) -> bool:
+    """Go by the setting's type. Where that is unknown, go by how the range is written."""
+    if float in types(parameter):
+        return False
+    if int in declared_types(parameter):
+        return True
+    is_whole = all(isinstance(value, int) for value in numbers.values())
+    if is_whole and numbers["high"] - numbers["low"] == 1:
+        low, high = numbers["low"], numbers["high"]
+        raise UsageError(
+            f"search.{name} does not declare its type, so its range is ambiguous. For real numbers write "
+            f"low = {low}.0 and high = {high}.0. For just these two values write [{low}, {high}]."
+        )
+    return is_whole

@@ -2,6 +2,8 @@
 
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import optuna
 from optuna.storages import RDBStorage, RetryHeartbeatStaleTrialCallback
@@ -16,12 +18,12 @@ _OPENING_ATTEMPTS = 4
 _BEATS_IN_GRACE_PERIOD = 5
 
 
-def open_study(url: str, name: str, grace_period: int) -> optuna.Study:
+def open_study(url: str, name: str, grace_period: int) -> tuple[optuna.Study, RDBStorage]:
     """Create or load a study.
 
     :param grace_period: a trial whose worker has been silent for this many seconds is run again
     """
-    secrets = _passwords(url)
+    _passwords(url)  # refuses a URL whose password could not be hidden
     # Early returns are all alike, so nothing is pruned before most of the first seed has run.
     pruner = optuna.pruners.MedianPruner(n_startup_trials=5, n_warmup_steps=REPORTS - 2)
     for attempt in range(_OPENING_ATTEMPTS):
@@ -36,14 +38,28 @@ def open_study(url: str, name: str, grace_period: int) -> optuna.Study:
             ) from None
         except (SQLAlchemyError, optuna.exceptions.OptunaError, RuntimeError, ValueError) as error:
             # Two commands that create one database at the same moment trip over each other's tables, so try again.
-            cause = str(getattr(error, "orig", None) or error.__cause__ or error).partition("\n")[0]
+            cause = _cause(error, url)
     else:
-        for secret in secrets:
-            cause = cause.replace(secret, "***")
         raise UsageError(f"Cannot open the storage {without_passwords(url)}: {cause}")
     if study.directions != [optuna.study.StudyDirection.MINIMIZE]:
         raise UsageError(f"The study {name!r} does not minimise one value, so it has some other objective.")
-    return study
+    return study, storage
+
+
+@contextmanager
+def naming_storage(url: str) -> Iterator[None]:
+    """Report a full disk or a lost server as the failure of a file, and say which."""
+    try:
+        yield
+    except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
+        raise OSError(f"The storage {without_passwords(url)} failed: {_cause(error, url)}") from None
+
+
+def _cause(error: Exception, url: str) -> str:
+    cause = str(getattr(error, "orig", None) or error.__cause__ or error).partition("\n")[0]
+    for secret in _passwords(url):
+        cause = cause.replace(secret, "***")
+    return cause
 
 
 def _storage(url: str, grace_period: int) -> RDBStorage:

@@ -1,31 +1,32 @@
 """A whole study: its trials, the rerun of its finalists, and its folder."""
 
-import math
-import multiprocessing
 import os
-import sys
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import optuna
+from filelock import FileLock
 from optuna.trial import TrialState
 from sqlalchemy import URL
 
 from sb3_explore.errors import UsageError, check_integer
+from sb3_explore.experiments.interrupts import deferring_signals
+from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.settings import Settings
-from sb3_explore.experiments.tables import flatten, nest, read_table, write_table
+from sb3_explore.experiments.settings.tables import flatten, nest, read_table, write_table
+from sb3_explore.files import remove_drafts
 from sb3_explore.tuning import report
-from sb3_explore.tuning.cost import has_target, run_cost
-from sb3_explore.tuning.objective import FIRST_FINALIST_SEED, Objective
-from sb3_explore.tuning.workers import Worker, run_in_child
+from sb3_explore.tuning.finalists import rerun_finalists
+from sb3_explore.tuning.objective import MAX_SEEDS, Objective
+from sb3_explore.tuning.processes import run_in_processes
+from sb3_explore.tuning.storage import naming_storage
+from sb3_explore.tuning.workers import Worker
 
 MAX_WORKERS = 256
-_FILES = ("study.toml", "best.toml", "trials.csv", "history.png", "importance.png")
-# Not threads, which would share torch's and NumPy's random state; not forks, which would share a connection.
-_PROCESSES = multiprocessing.get_context("spawn")
+MAX_GRACE_PERIOD = 86_400
+FILES = ("best.toml", "history.png", "importance.png", "study.toml", "trials.csv")
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Winner:
 
 
 def cost_name(settings: Settings) -> str:
-    if not has_target(settings):
+    if not settings.has_target:
         return "minus the mean return"
     return f"{'episodes' if settings.episodes else 'steps'} to the target"
 
@@ -60,11 +61,11 @@ def tune(
     :param storage: a database URL; a SQLite file in ``out`` if left out
     :param grace_period: a trial whose worker has been silent for this many seconds is run again
     """
+    trials, finalists = check_integer("trials", trials), check_integer("finalists", finalists)
+    finalist_seeds = check_integer("finalist_seeds", finalist_seeds, 1, MAX_SEEDS)
+    workers = check_integer("workers", workers, 1, MAX_WORKERS)
+    grace_period = check_integer("grace_period", grace_period, 2, MAX_GRACE_PERIOD)
     options = {"trials": trials, "finalists": finalists, "finalist_seeds": finalist_seeds}
-    for option, value in options.items():
-        check_integer(option, value)
-    check_integer("workers", workers, 1, MAX_WORKERS)
-    check_integer("grace_period", grace_period, 2)
     folder = Path(out)
     name = str(study_name or objective.base.name)
     definition = objective.base.to_table() | {
@@ -79,30 +80,48 @@ def tune(
     if storage is None:
         storage = URL.create("sqlite", database=str(folder.resolve() / "study.db")).render_as_string()
     worker = Worker(objective, storage, name, trials, grace_period, verbose)
-    study = worker.open()
-    if (folder / "trials.csv").exists() and not study.trials:
-        raise UsageError(
-            f"{folder} holds the results of trials that this storage lacks. Pass their --storage, or another --out."
-        )
-    objective.check_study(study)
-    write_table(folder / "study.toml", definition)
-    if not study.trials:
-        study.enqueue_trial(objective.starting_params, skip_if_exists=True)
+    study, _ = worker.open()
+    lock_file = folder / ".lock"
+    with naming_storage(storage), deferring_signals():
+        if (folder / "trials.csv").exists() and not study.trials:
+            raise UsageError(
+                f"{folder} holds the results of trials that this storage lacks. Pass their --storage, or another --out."
+            )
+        objective.check_study(study)
+        with FileLock(lock_file):
+            remove_drafts(folder)
+            write_table(folder / "study.toml", definition)
+            if not study.trials:
+                study.enqueue_trial(objective.starting_params, skip_if_exists=True)
 
-    _run_workers(worker, workers)
-    results = _rerun_finalists(study, objective, finalists, finalist_seeds, workers, verbose)
+        if workers > 1:
+            run_in_processes([partial(worker.run, lock_file)] * workers)
+        # Alone, this does all the work. After other processes, it does whatever they died before finishing.
+        worker.run(lock_file)
+        results = rerun_finalists(study, worker, finalists, finalist_seeds, workers)
+        with FileLock(lock_file):
+            return _write_results(study, objective, results, folder)
+
+
+def _write_results(study: optuna.Study, objective: Objective, results: dict[int, list[float]], folder: Path) -> Winner:
+    """Write the winner first, since the disk may not hold everything."""
+    winner = None
+    if results:
+        number = min(results, key=lambda number: fmean(results[number]))
+        settings = replace(objective.settings(study.trials[number].params), seed=0, stop_when_solved=False)
+        write_table(folder / "best.toml", settings.to_table())
+        winner = Winner(number, settings, results[number])
     report.write_trials(study, results, folder / "trials.csv")
-    report.draw_history(study, cost_name(objective.base), folder / "history.png")
-    report.draw_importance(study, folder / "importance.png")
-    number = min(results, key=lambda number: fmean(results[number]), default=None)
-    if number is None:
-        causes = [trial.user_attrs["diverged"] for trial in study.trials if "diverged" in trial.user_attrs]
-        if causes and not study.get_trials(states=[TrialState.COMPLETE]):
-            raise FloatingPointError(f"Every trial diverged, so there is no winner. {causes[-1]}")
-        raise UsageError("No trial ended an episode on every seed, so there is no winner. Raise --timesteps.")
-    settings = replace(objective.settings(study.trials[number].params), seed=0, stop_when_solved=False)
-    write_table(folder / "best.toml", settings.to_table())
-    return Winner(number, settings, results[number])
+    with warning_on_failure(f"Saving {folder / 'history.png'}"):
+        report.draw_history(study, cost_name(objective.base), folder / "history.png")
+    with warning_on_failure(f"Saving {folder / 'importance.png'}"):
+        report.draw_importance(study, folder / "importance.png")
+    if winner is not None:
+        return winner
+    causes = [trial.user_attrs["diverged"] for trial in study.trials if "diverged" in trial.user_attrs]
+    if causes and not study.get_trials(states=[TrialState.COMPLETE]):
+        raise FloatingPointError(f"Every trial diverged, so there is no winner. {causes[-1]}")
+    raise UsageError("No trial ended an episode on every seed, so there is no winner. Raise --timesteps.")
 
 
 def _check_folder(folder: Path, name: str) -> None:
@@ -112,53 +131,5 @@ def _check_folder(folder: Path, name: str) -> None:
     if stored.get("preset") is False and "tune.study_name" in stored:
         if (other := str(stored["tune.study_name"])) != name:
             raise UsageError(f"{folder} holds the results of another study, {other!r}. Choose another --out.")
-    elif taken := next((file for file in _FILES if (folder / file).exists()), None):
+    elif taken := next((file for file in FILES if (folder / file).exists()), None):
         raise UsageError(f"{folder} already holds a {taken} from elsewhere. Choose another --out.")
-
-
-def _run_workers(worker: Worker, count: int) -> None:
-    lock = _PROCESSES.Lock()
-    children = [_PROCESSES.Process(target=run_in_child, args=(worker, lock)) for _ in range(count if count > 1 else 0)]
-    try:
-        for child in children:
-            child.start()
-        for child in children:
-            child.join()
-    finally:
-        for child in filter(lambda child: child.is_alive(), children):
-            child.join(timeout=5)  # time to put its trial back in the queue
-            child.kill()
-    # Alone, this does all the work. After children, it does whatever they died before finishing.
-    worker.run(_PROCESSES.Lock())
-
-
-def _rerun_finalists(
-    study: optuna.Study, objective: Objective, count: int, seeds: int, workers: int, verbose: bool
-) -> dict[int, list[float]]:
-    """Return each finalist's costs on fresh seeds. They are kept in the study, so a resumed one does not rerun them."""
-    complete = [trial for trial in study.get_trials(states=[TrialState.COMPLETE]) if trial.value != math.inf]
-    best = sorted(complete, key=lambda trial: trial.values)[:count]
-    keys = {(t.number, seed): f"finalist:{t.number}:{seed}" for t in best for seed in range(seeds)}
-    settings = {trial.number: objective.settings(trial.params) for trial in best}
-    known = study.user_attrs
-    missing = [job for job, key in keys.items() if key not in known]
-    if verbose and missing:
-        print(f"Rerunning the best {len(best)} on {seeds} fresh seeds each.", file=sys.stderr, flush=True)
-    with ExitStack() as stack:
-        run = map
-        if workers > 1 and missing:
-            pool = ProcessPoolExecutor(workers, _PROCESSES)
-            stack.callback(pool.shutdown, cancel_futures=True)
-            run = pool.map  # type: ignore[assignment]
-        costs = run(_finalist_cost, [settings[number] for number, _ in missing], [seed for _, seed in missing])
-        for job, cost in zip(missing, costs, strict=True):
-            study.set_user_attr(keys[job], cost if math.isfinite(cost) else None)
-    known = {key: math.inf if cost is None else cost for key, cost in study.user_attrs.items()}
-    return {trial.number: [known[keys[trial.number, seed]] for seed in range(seeds)] for trial in best}
-
-
-def _finalist_cost(settings: Settings, seed: int) -> float:
-    try:
-        return run_cost(settings, FIRST_FINALIST_SEED + seed)
-    except FloatingPointError:
-        return math.inf

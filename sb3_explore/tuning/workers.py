@@ -3,17 +3,20 @@
 import sys
 import time
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import optuna
+from filelock import BaseFileLock, FileLock, Timeout
+from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from sb3_explore.core.bonus import derive_seed
+from sb3_explore.experiments.interrupts import raise_if_stop_requested
+from sb3_explore.experiments.output import say
 from sb3_explore.tuning.objective import Objective
-from sb3_explore.tuning.storage import open_study
+from sb3_explore.tuning.storage import naming_storage, open_study
 
 FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -32,50 +35,37 @@ class Worker:
     grace_period: int
     verbose: bool
 
-    def open(self) -> optuna.Study:
+    def open(self) -> tuple[optuna.Study, RDBStorage]:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         return open_study(self.url, self.study_name, self.grace_period)
 
-    def run(self, lock: Any) -> None:
+    def run(self, lock_file: Path) -> None:
         """Work until the study is full. Trials that others are running may yet be lost, so wait for those too.
 
-        :param lock: shared by this machine's workers, so that two never take the last place
+        :param lock_file: shared by this machine's workers, so that two never take the last place
         """
-        study = self.open()
-        first_seen: dict[int, float] = {}
-        while True:
-            # A worker that was killed while it held the lock never gives it back.
-            release = _once(lock.release) if lock.acquire(timeout=self.grace_period) else _once(lambda: None)
-            try:
-                self._fail_lost_trials(study, first_seen)
-                states = [trial.state for trial in study.get_trials(deepcopy=False)]
-                finished = sum(state in FINISHED for state in states)
-                if finished >= self.trials:
-                    return
-                if finished + states.count(TrialState.RUNNING) < self.trials:
-                    self._run_trial(study, release)
-                    continue
-            finally:
-                release()
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        (study, storage), lock = self.open(), FileLock(lock_file)
+        seen: set[int] = set()
+        with naming_storage(self.url):
+            while True:
+                raise_if_stop_requested()
+                with suppress(Timeout), lock.acquire(timeout=_SECONDS_BETWEEN_LOOKS):
+                    retry_lost_trials(study, storage, seen)
+                    states = [trial.state for trial in study.get_trials(deepcopy=False)]
+                    finished = sum(state in FINISHED for state in states)
+                    if finished >= self.trials:
+                        return
+                    if finished + states.count(TrialState.RUNNING) < self.trials:
+                        self._run_trial(study, lock)
+                        continue
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
 
-    def _fail_lost_trials(self, study: optuna.Study, first_seen: dict[int, float]) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            optuna.storages.fail_stale_trials(study)
-        # Optuna never gives up on a trial whose worker died before its first heartbeat.
-        for trial in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
-            waited = time.monotonic() - first_seen.setdefault(trial.number, time.monotonic())
-            if "started" not in trial.user_attrs and waited > self.grace_period:
-                study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
-
-    def _run_trial(self, study: optuna.Study, on_start: Callable[[], None]) -> None:
+    def _run_trial(self, study: optuna.Study, lock: BaseFileLock) -> None:
         def objective(trial: optuna.Trial) -> float:
-            on_start()
+            lock.release()  # the trial has its place
             others = study.get_trials(deepcopy=False, states=[*FINISHED, TrialState.RUNNING])
             if sum(other.state in FINISHED or other.number < trial.number for other in others) >= self.trials:
                 raise _SurplusTrial
-            trial.set_user_attr("started", True)
             # With one seed for the sampler, each worker and each resumed study would propose the same trials again.
             seed = derive_seed(self.objective.base.seed, stream=trial.number)
             study.sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True)
@@ -95,15 +85,20 @@ class Worker:
             if trial.state == TrialState.COMPLETE:
                 outcome = f"cost {trial.value:.5g} (best {study.best_value:.5g})"
             finished = len(study.get_trials(deepcopy=False, states=FINISHED))
-            print(f"[{finished}/{self.trials}] trial {trial.number}: {outcome}", file=sys.stderr, flush=True)
+            say(f"[{finished}/{self.trials}] trial {trial.number}: {outcome}", sys.stderr)
 
 
-def run_in_child(worker: Worker, lock: Any) -> None:
-    # The parent hears Ctrl-C too, and reports it.
-    with suppress(KeyboardInterrupt):
-        worker.run(lock)
+def retry_lost_trials(study: optuna.Study, storage: RDBStorage, seen: set[int]) -> None:
+    """Fail the trials whose workers have gone silent, and queue them again.
 
-
-def _once(function: Callable[[], None]) -> Callable[[], None]:
-    pending = [function]
-    return lambda: pending.pop()() if pending else None
+    :param seen: the numbers of the running trials that earlier calls met. It is added to.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        optuna.storages.fail_stale_trials(study)
+    # Optuna never gives up on a trial whose worker died before its first heartbeat, so give each trial one.
+    study_id = storage.get_study_id_from_name(study.study_name)
+    for trial in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+        if trial.number not in seen:
+            seen.add(trial.number)
+            storage.record_heartbeat(storage.get_trial_id_from_study_id_trial_number(study_id, trial.number))

@@ -6,7 +6,7 @@ from results.cells import middle, table
 from results.hard_tasks import solved, spent
 from results.plans import name_with
 from results.runs import ROOT, read_runs
-from sb3_explore.experiments.tables import read_table
+from sb3_explore.experiments.settings.tables import read_table
 
 STUDY = "choosing"
 

@@ -2,7 +2,7 @@
 
 first_seed, seeds     which seeds run
 whole_budget_seeds    how many of them go on when solved; with ``figures``, the first is drawn
-goal                  what counts as solved, in place of the preset's target: see runs.py
+goal                  what counts as solved, in place of the preset's target: see experiments/scores.py
 greedy_episodes       how many the last policy plays (100)
 own_mapping_seed      each seed has a DeepSea of its own
 untuned_bonuses       an experiment for each: the preset's learner, the bonus's defaults and the automatic scale
@@ -15,7 +15,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from sb3_explore.experiments import Settings
-from sb3_explore.experiments.tables import Table, merge, read_table
+from sb3_explore.experiments.settings.tables import Table, merge, read_table, without
 
 _OF_THE_PLAN = ("first_seed", "seeds", "whole_budget_seeds", "figures", "goal", "greedy_episodes")
 _OF_THE_PLAN += ("own_mapping_seed", "untuned_bonuses", "untuned_bonus", "bonus_in_reward")
@@ -37,7 +37,7 @@ def experiments(path: Path) -> Iterator[tuple[str, Table]]:
 
 
 def settings_of(table: Table) -> Settings:
-    settings = Settings.resolve({key: value for key, value in table.items() if key not in _OF_THE_PLAN})
+    settings = Settings.resolve(without(table, _OF_THE_PLAN))
     if "untuned_bonus" in table:
         return replace(settings, exploration=table["untuned_bonus"], bonus_coef="auto", bonus_kwargs={})
     return settings

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import BonusCallback, BonusWrapper, CountBonus, FigureCallback, Transitions, UsageError
 from sb3_explore.experiments.figures.comparison import compare, draw_curves
-from sb3_explore.experiments.figures.sheet import Sheet
+from sb3_explore.experiments.figures.live import LiveFigure
 from sb3_explore.experiments.figures.visits import VisitMap
 from sb3_explore.experiments.folder import RunFolder
 
@@ -56,11 +56,11 @@ def test_an_unbounded_axis_grows_and_keeps_exact_counts():
 def test_the_callback_saves_every_hundred_episodes_and_at_the_end(tmp_path, monkeypatch):
     saved_at = []
     callback = FigureCallback(tmp_path, name="mine", live=False)
-    monkeypatch.setattr(Sheet, "save", lambda sheet, path: saved_at.append((len(callback.scoreboard), path.name)))
+    monkeypatch.setattr(LiveFigure, "save", lambda live, path: saved_at.append((len(callback.scoreboard), path.name)))
     env = VecNormalize(make_vec_env("MountainCar-v0", env_kwargs={"max_episode_steps": 2}))
     DQN("MlpPolicy", env, learning_starts=500, buffer_size=500).learn(420, [callback, BonusCallback("tabular")])
     visits = callback.count_visits()
-    returns, heatmaps = (sheet.figure for sheet in callback._sheets)
+    returns, heatmaps = (live.figure for live in callback._figures)
 
     assert saved_at == [(n, f"mine-{kind}.png") for n in (100, 200, 210) for kind in ("return", "bonus")]
     assert visits.counts[13:18, 19:21].sum() == 420  # at rest in the valley, not where VecNormalize puts it
@@ -80,8 +80,8 @@ def test_the_control_draws_its_visits_and_a_wrappers_bonus_is_found(tmp_path, wr
 def test_the_kept_background_gives_the_picture_that_a_full_drawing_would(tmp_path):
     callback = FigureCallback(tmp_path, live=False, save_freq=2)
     A2C("MlpPolicy", "CartPole-v1", seed=0).learn(400, [BonusCallback("tabular"), callback])
-    for sheet, path in zip(callback._sheets, callback.paths, strict=True):
-        sheet.figure.savefig(tmp_path / "full.png")
+    for live, path in zip(callback._figures, callback.paths, strict=True):
+        live.figure.savefig(tmp_path / "full.png")
         assert np.mean(imread(path) != imread(tmp_path / "full.png")) < 0.01
 
 

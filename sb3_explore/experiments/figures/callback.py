@@ -13,11 +13,12 @@ from sb3_explore.attach import BonusWrapper, VecBonusWrapper
 from sb3_explore.attach.carried import carried_bonus
 from sb3_explore.attach.recorder import Recorder, original_space
 from sb3_explore.core import Bonus, Transitions
-from sb3_explore.errors import check_integer
+from sb3_explore.errors import check_bool, check_integer
 from sb3_explore.experiments.figures.heatmaps import HeatmapFigure
+from sb3_explore.experiments.figures.live import LiveFigure
 from sb3_explore.experiments.figures.returns import ReturnFigure
-from sb3_explore.experiments.figures.sheet import Sheet
 from sb3_explore.experiments.figures.visits import VisitMap
+from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.scores import Scoreboard
 from sb3_explore.features.spaces import rows_at_once
 
@@ -28,6 +29,8 @@ _SECONDS_BETWEEN_EVENTS = 0.1
 
 class FigureCallback(BaseCallback):
     """Draws the returns, and heatmaps of visits and of the bonus, for any algorithm with or without a bonus.
+
+    A figure that cannot be drawn or written gives a warning, and training goes on.
 
     :param save_path: the folder for ``return.png`` and ``bonus.png``
     :param name: goes before those file names
@@ -52,7 +55,7 @@ class FigureCallback(BaseCallback):
     ) -> None:
         super().__init__()
         self.paths = [Path(save_path) / f"{name + '-' if name else ''}{kind}.png" for kind in ("return", "bonus")]
-        self.dimensions, self.labels, self.live = dimensions, labels, live
+        self.dimensions, self.labels, self.live = dimensions, labels, check_bool("live", live)
         self.save_freq = check_integer("save_freq", save_freq)
         self.title = ""
         self._records_episodes = scoreboard is None
@@ -60,7 +63,7 @@ class FigureCallback(BaseCallback):
         self._visits: VisitMap | None = None
         self._saved_visits: dict[str, Any] | None = None
         self._steps: list[Transitions] = []
-        self._sheets: list[Sheet] = []
+        self._figures: list[LiveFigure] = []
 
     def _init_callback(self) -> None:
         if self._visits is not None:
@@ -87,17 +90,19 @@ class FigureCallback(BaseCallback):
     def _on_training_start(self) -> None:
         self._recorder = Recorder(self.training_env, None, self.model._last_obs)
         self._saved_at = len(self.scoreboard)
-        self._open(self.live)
+        self._has_windows = False
+        with warning_on_failure("Opening the figures"):
+            self._open(self.live)
         self._next_frame = self._next_events = 0.0
 
     def _open(self, live: bool) -> None:
         self.close()
         visits = self.count_visits()
-        self._sheets = [
+        self._figures = [
             ReturnFigure(self.scoreboard, self.title, live),
             HeatmapFigure(visits, _find_bonus(self.model), self.labels or visits.labels, live),
         ]
-        self._has_windows = any(sheet.has_window for sheet in self._sheets)
+        self._has_windows = any(figure.has_window for figure in self._figures)
 
     def _on_step(self) -> bool:
         seen, board = self.locals, self.scoreboard
@@ -110,21 +115,24 @@ class FigureCallback(BaseCallback):
                     board.add(info["episode"]["r"], info["episode"]["l"], self.num_timesteps)
         if len(board) // self.save_freq > self._saved_at // self.save_freq:
             self.save()
-        if self._has_windows and (now := time.monotonic()) >= self._next_events:
-            self._show(now)
+        if self._has_windows and (now := time.perf_counter()) >= self._next_events:
+            self._has_windows = False  # unless it succeeds
+            with warning_on_failure("Showing the figures"):
+                self._show(now)
+                self._has_windows = True
         return True
 
     def _show(self, now: float) -> None:
         if now >= self._next_frame:
             self.count_visits()
-            shown = [sheet for sheet in self._sheets if sheet.has_window]
-            for sheet in shown:
-                sheet.draw()
+            shown = [figure for figure in self._figures if figure.has_window]
+            for figure in shown:
+                figure.draw()
             # Axes are slow to draw but seldom change. Making up for them would freeze the windows for long.
-            seconds = time.monotonic() - now - sum(sheet.seconds_on_axes for sheet in shown)
-            self._next_frame = time.monotonic() + _TRAINING_OVER_DRAWING * seconds
-        for sheet in self._sheets:
-            sheet.attend()
+            seconds = time.perf_counter() - now - sum(figure.seconds_on_axes for figure in shown)
+            self._next_frame = time.perf_counter() + _TRAINING_OVER_DRAWING * seconds
+        for figure in self._figures:
+            figure.process_events()
         self._next_events = now + _SECONDS_BETWEEN_EVENTS
 
     def _on_training_end(self) -> None:
@@ -133,18 +141,21 @@ class FigureCallback(BaseCallback):
 
     def save(self) -> None:
         """Draw both figures and write them."""
-        if not self._sheets:
-            self._open(live=False)
-        self.count_visits()
-        for sheet, path in zip(self._sheets, self.paths, strict=True):
-            sheet.draw()
-            sheet.save(path)
         self._saved_at = len(self.scoreboard)
+        with warning_on_failure("Opening the figures"):
+            if not self._figures:
+                self._open(live=False)
+            self.count_visits()
+        for figure, path in zip(self._figures, self.paths, strict=False):
+            with warning_on_failure(f"Saving {path}"):
+                figure.draw()
+                figure.save(path)
 
     def close(self) -> None:
         """Close any windows."""
-        for sheet in self._sheets:
-            sheet.close()
+        for figure in self._figures:
+            with warning_on_failure("Closing a figure"):
+                figure.close()
 
     def state_dict(self) -> dict[str, Any]:
         return self.count_visits().state_dict()

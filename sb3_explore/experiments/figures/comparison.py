@@ -10,15 +10,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sb3_explore.errors import UsageError
+from sb3_explore.experiments.algorithms import EPSILON_GREEDY, algorithm_name
 from sb3_explore.experiments.figures.returns import draw_target, judged_values
 from sb3_explore.experiments.folder import RunFolder
 from sb3_explore.experiments.scores import WINDOW, Scoreboard, mean_so_far
-from sb3_explore.experiments.settings import NOT_OF_LEARNING
-from sb3_explore.experiments.tables import flatten
+from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, with_defaults
+from sb3_explore.experiments.settings.tables import Table, flatten, without
 from sb3_explore.files import replacing
 
 # Runs that differ only in these are seeds of one experiment.
-_NOT_THE_EXPERIMENT = (*NOT_OF_LEARNING, "seed", "figure", "episodes", "timesteps", "tensorboard_log")
+_NOT_THE_EXPERIMENT = (*NOT_OF_LEARNING, "seed", "figure", "figure_dimensions", "tensorboard_log")
 
 
 def compare(paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) -> dict[str, list[Scoreboard]]:
@@ -49,7 +50,7 @@ def find_runs(paths: Sequence[str | os.PathLike[str]]) -> list[RunFolder]:
 
 def group_runs(runs: Sequence[RunFolder]) -> dict[str, list[Scoreboard]]:
     """Name each experiment by its algorithm and bonus, and by whatever else tells it from its namesakes."""
-    configs = [{k: str(v) for k, v in flatten(run.read_config()) if k not in _NOT_THE_EXPERIMENT} for run in runs]
+    configs = [_experiment(run) for run in runs]
     has_one_env = len({config["env"] for config in configs}) == 1
     names = [", ".join([c["algorithm"], c["exploration"], *([] if has_one_env else [c["env"]])]) for c in configs]
     experiments = defaultdict(list)
@@ -58,6 +59,28 @@ def group_runs(runs: Sequence[RunFolder]) -> dict[str, list[Scoreboard]]:
         telling = [f"{k}={v}" for k, v in config.items() if any(other.get(k) != v for other in namesakes)]
         experiments[", ".join([name, *telling])].append(run.read_episodes())
     return dict(experiments)
+
+
+def _experiment(run: RunFolder) -> dict[str, str]:
+    """Return, as text by dotted name, all that decides what a run learns apart from its seed."""
+    config = without(dict(flatten(with_defaults(run.read_config()))), _NOT_THE_EXPERIMENT)
+    if not _has_schedule(config):
+        # A shorter run is then the start of a longer one.
+        config = without(config, BUDGETS)
+    elif earlier := run.read_earlier_budgets():
+        config["resumed from"] = " and ".join(f"{count} {unit}" for budget in earlier for unit, count in budget.items())
+    return {
+        name: str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+        for name, value in config.items()
+    }
+
+
+def _has_schedule(config: Table) -> bool:
+    """Tell whether anything changes with the share of the budget that is spent."""
+    ends = [(name, f"{name.removesuffix('start')}end") for name in config if name.endswith(".start")]
+    if algorithm_name(config["algorithm"]) in EPSILON_GREEDY:
+        ends.append(("exploration_initial_eps", "exploration_final_eps"))
+    return any(config[start] != config.get(end) for start, end in ends)
 
 
 def draw_curves(axes: Axes, experiments: Mapping[str, Sequence[Scoreboard]]) -> None:

@@ -9,13 +9,13 @@ from matplotlib.colors import LogNorm
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from sb3_explore.core import Bonus
-from sb3_explore.experiments.figures.sheet import Sheet
+from sb3_explore.experiments.figures.live import LiveFigure
 from sb3_explore.experiments.figures.visits import VisitMap
 
 _MOST_DECADES = 7
 
 
-class HeatmapFigure(Sheet):
+class HeatmapFigure(LiveFigure):
     def __init__(self, visits: VisitMap, bonus: Bonus | None, labels: Sequence[str], live: bool) -> None:
         super().__init__((5.4 if bonus is None else 10.8, 4.2), live)
         self._visits, self._bonus = visits, bonus

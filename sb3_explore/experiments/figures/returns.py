@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from sb3_explore.experiments.figures.sheet import Sheet
+from sb3_explore.experiments.figures.live import LiveFigure
 from sb3_explore.experiments.scores import WINDOW, Scoreboard, running_average
 
 
@@ -20,7 +20,7 @@ def draw_target(axes: Axes, target: float | None) -> None:
         axes.axhline(target, color="0.25", linestyle="--", linewidth=1, label=f"target {target:g}".replace("-", "−"))
 
 
-class ReturnFigure(Sheet):
+class ReturnFigure(LiveFigure):
     def __init__(self, board: Scoreboard, title: str, live: bool) -> None:
         super().__init__((8, 4.4), live)
         self._board = board

@@ -47,7 +47,8 @@ class VisitMap:
         self.low, self.width, cells = np.array(axes, dtype=np.float64).T
         self._grows = np.isnan(self.low)
         self.counts = np.zeros(cells.astype(int), dtype=np.int64)
-        self._examples: Transitions | None = None
+        #: The latest step in each cell.
+        self.examples: Transitions | None = None
 
     def _points(self, observations: Observations) -> np.ndarray:
         flat = np.concatenate([array.reshape(len(array), -1) for array in self._selection(observations)], axis=1)
@@ -69,9 +70,9 @@ class VisitMap:
         for axis in np.flatnonzero(self._grows):
             self._cover(int(axis), points[:, axis].min(), points[:, axis].max())
         self.counts += np.bincount(self._cells(points), minlength=self.counts.size).reshape(self.counts.shape)
-        known = steps if self._examples is None else Transitions.concatenate([self._examples, steps])
+        known = steps if self.examples is None else Transitions.concatenate([self.examples, steps])
         _, from_last = np.unique(self._cells(self._points(known.observations))[::-1], return_index=True)
-        self._examples = known[len(known) - 1 - from_last]
+        self.examples = known[len(known) - 1 - from_last]
 
     def _cover(self, axis: int, low: float, high: float) -> None:
         """Double an unbounded axis until it holds [low, high]. Neighbouring cells merge, so counts stay exact."""
@@ -92,27 +93,27 @@ class VisitMap:
     def scores(self, bonus: Bonus) -> np.ndarray:
         """Return the bonus as it is now in each cell, or NaN where there is no step to score."""
         scores = np.full(self.counts.size, np.nan)
-        if self._examples is not None and self.can_score_everywhere(bonus):
+        if self.examples is not None and self.can_score_everywhere(bonus):
             cells = np.indices(self.counts.shape).reshape(2, -1).T
             centres = np.zeros((len(cells), 2), dtype=np.float32)
             centres[:, self._dimensions] = self.low + (cells + 0.5) * self.width / self.counts.shape
-            taken = np.unique(self._examples.actions, axis=0)
+            taken = np.unique(self.examples.actions, axis=0)
             taken = (
                 taken[:: -(-len(taken) // _MOST_ACTIONS)] if getattr(bonus, "on", "") == "state_action" else taken[:1]
             )
             batches = (Transitions(centres, np.repeat([action], len(cells), axis=0), centres) for action in taken)
             scores = np.mean([bonus.score(batch) for batch in batches], axis=0)
-        elif self._examples is not None:
-            scores[self._cells(self._points(self._examples.observations))] = bonus.score(self._examples)
+        elif self.examples is not None:
+            scores[self._cells(self._points(self.examples.observations))] = bonus.score(self.examples)
         return scores.reshape(self.counts.shape)
 
     def state_dict(self) -> dict[str, Any]:
-        examples = None if self._examples is None else asdict(self._examples)
+        examples = None if self.examples is None else asdict(self.examples)
         return {"low": self.low, "width": self.width, "counts": self.counts, "examples": examples}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.low, self.width, self.counts = state["low"], state["width"], state["counts"]
-        self._examples = None if state["examples"] is None else Transitions(**state["examples"])
+        self.examples = None if state["examples"] is None else Transitions(**state["examples"])
 
 
 def _axes(space: spaces.Space) -> np.ndarray:

@@ -10,8 +10,8 @@ from importlib import resources
 
 import tomli
 
-from sb3_explore.experiments.environments import registered_id
-from sb3_explore.experiments.tables import Table, merge
+from sb3_explore.experiments.settings.env_ids import registered_id
+from sb3_explore.experiments.settings.tables import Table, merge, without
 
 DEFAULT_EXPLORATION = "noveld"
 
@@ -33,7 +33,5 @@ def find_preset(env: str, algorithm: str, exploration: str | None = None) -> Tab
     own = tables.get(f"{algorithm}-{exploration}")
     if own is None:
         # A bonus with no preset takes the usual one's learner, with its own defaults and the automatic scale.
-        own = {
-            k: v for k, v in tables.get(f"{algorithm}-{usual}", {}).items() if k not in ("bonus_coef", "bonus_kwargs")
-        }
+        own = without(tables.get(f"{algorithm}-{usual}", {}), ("bonus_coef", "bonus_kwargs"))
     return merge(common, own, {"exploration": exploration})

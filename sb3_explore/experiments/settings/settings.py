@@ -9,21 +9,30 @@ from typing import Any
 import numpy as np
 
 from sb3_explore.bonuses.names import BONUSES, canonical_name
-from sb3_explore.errors import UsageError, check_integer, check_number, unknown
-from sb3_explore.experiments.algorithms import algorithm_class, algorithm_name
-from sb3_explore.experiments.environments import env_id, reward_threshold
-from sb3_explore.experiments.keywords import check_keyword, is_none, plain_defaults, to_python
-from sb3_explore.experiments.presets import find_preset
-from sb3_explore.experiments.tables import NONE, Table, merge
-from sb3_explore.lookup import keywords
+from sb3_explore.errors import UsageError, check_bool, unknown
+from sb3_explore.experiments.algorithms import ON_POLICY, algorithm_class, algorithm_name, policy_class
+from sb3_explore.experiments.settings.env_ids import env_id, reward_threshold
+from sb3_explore.experiments.settings.parameters import (
+    Parameters,
+    bonus_parameters,
+    env_parameters,
+    parameters_of,
+    plain_defaults,
+    under,
+)
+from sb3_explore.experiments.settings.presets import find_preset
+from sb3_explore.experiments.settings.rules import check_table
+from sb3_explore.experiments.settings.tables import NONE, Table, flatten, merge, without
+from sb3_explore.experiments.settings.values import is_none
+from sb3_explore.lookup import is_import_path, named_keywords
 
 DEFAULT_TIMESTEPS = 100_000
-MAX_ENVS = 1024
+BUDGETS = ("episodes", "timesteps")
 #: These say when a run may stop, where it runs and how it is shown, not what it learns.
 NOT_OF_LEARNING = ("stop_when_solved", "threads", "device", "live", "verbose")
 
 # Each pair is a choice: giving one of them drops the other from the layers beneath.
-_EITHER_OR = (("episodes", "timesteps"), ("target_return", "target_length"))
+_EITHER_OR = (BUDGETS, ("target_return", "target_length"))
 _SET_BY_THE_RUN = ("policy", "env", "seed", "bonus", "_init_setup_model")
 
 
@@ -70,11 +79,11 @@ class Settings:
         for layer in (preset if given.get("preset", True) else {}, *layers, names):
             for pair in _EITHER_OR:
                 if any(key in layer for key in pair):
-                    table = {key: value for key, value in table.items() if key not in pair}
+                    table = without(table, pair)
             table = merge(table, layer)
-        check_keyword("preset", table.pop("preset", True), default=True)
+        check_bool("preset", table.pop("preset", True))
 
-        own = {item.name: item for item in fields(cls) if item.name != "algorithm_kwargs"}
+        own = _own_parameters()
         values = {key: table.pop(key) for key in own if key in table}
         values = {key: None if own[key].default is None and is_none(value) else value for key, value in values.items()}
         settings = cls(**values, algorithm_kwargs=table)
@@ -88,61 +97,89 @@ class Settings:
         for first, second in _EITHER_OR:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise UsageError(f"Set {first} or {second}, not both.")
-        check_integer("seed", self.seed, 0, 2**63 - 1)
-        check_integer("n_envs", self.n_envs, 1, MAX_ENVS)
-        for name in ("episodes", "timesteps", "threads", "frame_stack"):
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name))
-        for name in ("target_return", "target_length"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name))
-        kinds = {"stop_when_solved": False, "normalize": False, "live": False, "reward_coef": 1.0, "wrappers": []}
-        for name, default in (kinds | {"bonus_coef": None, "env_kwargs": {}, "bonus_kwargs": {}}).items():
-            check_keyword(name, getattr(self, name), default)
-        if self.figure is not None:
-            self.figure = str(self.figure)
-            if PurePath(self.figure).name != self.figure or not self.figure:
-                raise UsageError(f"figure is a name for files inside the run folder, not a path: {self.figure!r}.")
-        known = self._algorithm_keywords()
-        for name, value in self.algorithm_kwargs.items():
+        known = _algorithm_parameters(self.algorithm)
+        for name in self.algorithm_kwargs:
             if name not in known:
                 raise unknown(f"setting for {self.algorithm}", name, self.names())
-            check_keyword(name, value, known[name].default)
-        train_freq = to_python({"train_freq": self.algorithm_kwargs.get("train_freq")})["train_freq"]
-        if self.n_envs > 1 and isinstance(train_freq, tuple) and train_freq[1] == "episode":
+        parameters = self.parameters()
+        vars(self).update(check_table(self._own_values(), parameters))
+        self.algorithm_kwargs = check_table(self.algorithm_kwargs, parameters)
+
+        train_freq = self.algorithm_kwargs.get("train_freq")
+        if self.n_envs > 1 and isinstance(train_freq, list) and train_freq[1] == "episode":
             raise UsageError(f"A train_freq in episodes needs n_envs = 1, not {self.n_envs}.")
+        self._check_network_names()
+
+    def _check_network_names(self) -> None:
+        """SB3 ignores a key of ``net_arch`` that it does not know, and leaves that network with no hidden layer."""
+        if isinstance(self.policy, type) or is_import_path(str(self.policy)):
+            return  # a policy of the user's own may know others
+        known = ("pi", "vf" if self.algorithm in ON_POLICY else "qf")
+        for name, _ in flatten(self.algorithm_kwargs):
+            key = name.removeprefix("policy_kwargs.net_arch.")
+            if key not in (name, *known):
+                raise unknown(f"part of {self.algorithm}'s net_arch", key, known)
+
+    def _own_values(self) -> Table:
+        return {name: getattr(self, name) for name in _own_parameters()}
 
     def names(self) -> list[str]:
         """Return every top-level setting that this algorithm takes."""
-        return [*self._algorithm_keywords(), *(item.name for item in fields(self) if item.name != "algorithm_kwargs")]
+        return [*_algorithm_parameters(self.algorithm), *_own_parameters()]
+
+    def parameters(self) -> Parameters:
+        """Return the constructor parameter behind each setting, by dotted name."""
+        policy = policy_class(self.algorithm, self.policy)
+        return (
+            parameters_of(algorithm_class(self.algorithm), self.algorithm_kwargs)
+            | _own_parameters()
+            | under("policy_kwargs", parameters_of(policy, self.algorithm_kwargs.get("policy_kwargs")))
+            | under("bonus_kwargs", bonus_parameters(self.exploration, self.bonus_kwargs))
+            | under("env_kwargs", env_parameters(self.env))
+        )
+
+    @property
+    def budget(self) -> int:
+        """The episodes, or else the steps."""
+        return self.episodes or self.timesteps or 0
+
+    @property
+    def has_target(self) -> bool:
+        return self.target_return is not None or self.target_length is not None
 
     @property
     def name(self) -> str:
         """The algorithm, bonus and environment, in characters that suit a folder's name."""
         return re.sub(r"[^\w.-]", "_", f"{self.algorithm}-{self.exploration}-{self.env}")
 
-    def _algorithm_keywords(self) -> Table:
-        taken = {*_SET_BY_THE_RUN, *(item.name for item in fields(self))}
-        known = keywords(algorithm_class(self.algorithm)) or {}
-        return {name: parameter for name, parameter in known.items() if name not in taken}
-
-    def to_table(self, with_defaults: bool = False) -> Table:
-        """Return a table that resolves to these settings, whatever the presets say by then.
-
-        :param with_defaults: spell out the defaults of the algorithm and the bonus too
-        """
-        table = {"preset": False} | {item.name: getattr(self, item.name) for item in fields(self)}
-        table = {key: value for key, value in table.items() if value is not None}
-        if self.target_return is None and self.target_length is None:
+    def to_table(self) -> Table:
+        """Return a table that resolves to these settings, whatever the presets say by then."""
+        table = {"preset": False} | {key: value for key, value in self._own_values().items() if value is not None}
+        if not self.has_target:
             table["target_return"] = NONE
-        algorithm_kwargs: Any = table.pop("algorithm_kwargs")
-        if with_defaults:
-            defaults = plain_defaults(self._algorithm_keywords())
-            defaults.pop("device")  # the run chooses it
-            algorithm_kwargs = defaults | algorithm_kwargs
-            if self.exploration in BONUSES:
-                table["bonus_kwargs"] = plain_defaults(keywords(BONUSES[self.exploration]) or {}) | self.bonus_kwargs
-        return _plain(table | algorithm_kwargs)
+        return _plain(table | self.algorithm_kwargs)
+
+
+def with_defaults(table: Mapping[str, Any]) -> Table:
+    """Return a run's settings with the defaults of the run, the algorithm and a built-in bonus spelled out.
+
+    Compare stored settings in this form. A setting that was added since they were stored then makes no difference.
+    """
+    blank = {item.name: item.default_factory() for item in fields(Settings) if callable(item.default_factory)}
+    defaults = without(blank, ["algorithm_kwargs"]) | plain_defaults(_own_parameters())
+    defaults |= plain_defaults(_algorithm_parameters(algorithm_name(table["algorithm"])))
+    if bonus := BONUSES.get(str(table["exploration"])):
+        defaults["bonus_kwargs"] = plain_defaults(named_keywords(bonus))
+    # The run chooses the device. The table comes first too, to keep its order.
+    return merge(table, _plain(without(defaults, ["device"])), table)
+
+
+def _own_parameters() -> Parameters:
+    return without(named_keywords(Settings), ["algorithm_kwargs"])
+
+
+def _algorithm_parameters(algorithm: str) -> Parameters:
+    return without(named_keywords(algorithm_class(algorithm)), {*_SET_BY_THE_RUN, *_own_parameters()})
 
 
 def _exploration_name(name: Any) -> str:

@@ -13,7 +13,7 @@ from matplotlib.image import imsave
 from sb3_explore.files import replacing
 
 
-class Sheet:
+class LiveFigure:
     """Text and ticks are most of the cost of drawing, so they are kept as pixels until an axis changes.
 
     :param live: show it in a window, where there is a display
@@ -48,7 +48,7 @@ class Sheet:
             self._had_window, self._background_key = False, None
         canvas: Any = self.figure.canvas
         key = [self.figure.bbox.bounds, *((axes.viewLim.bounds, axes.bbox.bounds) for axes in self.figure.axes)]
-        started = time.monotonic()
+        started = time.perf_counter()
         if key != self._background_key:
             for artist in self.moving:
                 artist.set_visible(False)
@@ -56,14 +56,14 @@ class Sheet:
             self._background, self._background_key = canvas.copy_from_bbox(self.figure.bbox), key
             for artist in self.moving:
                 artist.set_visible(True)
-        self.seconds_on_axes = time.monotonic() - started
+        self.seconds_on_axes = time.perf_counter() - started
         canvas.restore_region(self._background)
         for artist in self.moving:
             self.figure.draw_artist(artist)
         if self.has_window:
             canvas.blit(self.figure.bbox)
 
-    def attend(self) -> None:
+    def process_events(self) -> None:
         """Let the window answer the mouse."""
         if self.has_window:
             self.figure.canvas.flush_events()

@@ -1,7 +1,7 @@
 """Nested tables of settings: read from TOML or from ``KEY=VALUE``, laid over one another, and written."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ Table: TypeAlias = dict[str, Any]
 
 #: TOML has no null, so this word stands for None.
 NONE = "none"
+_WORDS = {"true": True, "false": False, "null": NONE}
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -26,12 +27,18 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
+def _parse_float(text: str) -> float:
+    """Read 1e6 as the count that it usually is. A setting that takes a real number turns it back."""
+    value = float(text)
+    return int(value) if "e" in text.lower() and value.is_integer() and abs(value) <= 2**53 else value
+
+
 def read_table(path: str | os.PathLike[str]) -> Table:
     try:
-        table = tomli.loads(read_text(path))
+        table = tomli.loads(read_text(path), parse_float=_parse_float)
     except tomli.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from error
-    folded = {_fold(key): value for key, value in table.items()}
+    folded = fold_keys(table)
     if len(folded) < len(table):
         twice = next(key for key in folded if sum(_fold(other) == key for other in table) > 1)
         raise UsageError(f"{path} sets {twice} twice, in two spellings.")
@@ -47,21 +54,27 @@ def parse_assignment(text: str) -> Table:
     """Turn ``a.b=value`` into a table. The value is TOML, or else plain text."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals and value):
-        raise UsageError(f"--set takes KEY=VALUE, not {text!r}.")
-    first, dot, rest = key.partition(".")
-    return nest({_fold(first) + dot + rest: _parse_value(value)})
+        raise UsageError(f"Expected KEY=VALUE, not {text!r}.")
+    return nest({key: _parse_value(value)})
 
 
 def _parse_value(text: str) -> Any:
+    if (word := text.lower()) in _WORDS:
+        return _WORDS[word]
     try:
-        return tomli.loads(f"value = {text.lower() if text.lower() in ('true', 'false') else text}")["value"]
+        return tomli.loads(f"value = {text}", parse_float=_parse_float)["value"]
     except tomli.TOMLDecodeError as error:
         if text[0] in "[{":
             raise UsageError(f"{text!r} is not a TOML list or table. Text inside one needs quotes.") from error
     try:
-        return float(text)  # forms that TOML forbids, such as .5
+        return _parse_float(text)  # forms that TOML forbids, such as .5
     except ValueError:
         return text
+
+
+def fold_keys(table: Mapping[str, Any]) -> Table:
+    """Spell the top-level keys in lower case, with underscores. Nested keys belong to other code, and stay."""
+    return {_fold(key): value for key, value in table.items()}
 
 
 def _fold(key: str) -> str:
@@ -106,3 +119,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         for key in sorted(before | after)
         if before.get(key) != after.get(key)
     ]
+
+
+def without(table: Mapping[str, Any], keys: Container[str]) -> Table:
+    return {key: value for key, value in table.items() if key not in keys}

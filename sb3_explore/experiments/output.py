@@ -1,0 +1,25 @@
+"""Output that must not end a run when it fails: the terminal and the figures."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+
+def say(text: str, file: TextIO) -> None:
+    """Print a line, unless the terminal or the pipe is gone."""
+    try:
+        print(text, file=file, flush=True)
+    except OSError:
+        # Python flushes the stream again at exit, and would replace the exit status with its own.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
+
+
+@contextmanager
+def warning_on_failure(what: str, errors: type[Exception] = Exception) -> Iterator[None]:
+    """Turn an error in the block into a warning that ``what`` failed."""
+    try:
+        yield
+    except errors as error:
+        warnings.warn(f"{what} failed: {error}", stacklevel=3)

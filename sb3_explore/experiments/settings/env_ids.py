@@ -1,0 +1,33 @@
+"""Environment ids, written as ``[MODULE:]ID``."""
+
+from importlib import import_module
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import parse_env_id
+
+from sb3_explore.errors import UsageError, choose
+
+
+def env_id(name: Any) -> str:
+    """Return ``[MODULE:]ID`` with the id spelled as it is registered, importing the module that registers it."""
+    module, _, name = str(name).strip().rpartition(":")
+    if needed := module or ("minigrid" if name.lower().startswith(("minigrid-", "babyai-")) else ""):
+        try:
+            import_module(needed)
+        except (ImportError, TypeError) as error:
+            raise UsageError(f"Cannot import {needed!r}, for the environment {name}: {error}.") from error
+    if name not in gym.registry:
+        versions = [known for known in gym.registry if known.rpartition("-v")[0].casefold() == name.casefold()]
+        latest = max(versions, key=lambda known: parse_env_id(known)[2] or 0, default=None)
+        name = latest or choose("environment", name, gym.registry)
+    return f"{module}:{name}" if module else name
+
+
+def registered_id(env: str) -> str:
+    """Return the id in ``[MODULE:]ID``."""
+    return env.rpartition(":")[2]
+
+
+def reward_threshold(env: str) -> float | None:
+    return gym.spec(registered_id(env)).reward_threshold

@@ -1,0 +1,36 @@
+"""What a run's summary.json says."""
+
+from importlib.metadata import version
+from typing import Any
+
+from sb3_explore import __version__
+from sb3_explore.experiments.algorithms import ON_POLICY
+from sb3_explore.experiments.scores import Scoreboard, mountain_car_score
+from sb3_explore.experiments.settings import BUDGETS, Settings
+from sb3_explore.experiments.settings.env_ids import registered_id
+from sb3_explore.experiments.settings.tables import Table
+
+_LIBRARIES = ("stable-baselines3", "sb3-contrib", "gymnasium", "torch", "numpy")
+
+
+def summarise(settings: Settings, board: Scoreboard, timesteps: int, earlier_budgets: list[Table]) -> dict[str, Any]:
+    score = None
+    if registered_id(settings.env) == "MountainCar-v0" and not settings.env_kwargs:
+        score = mountain_car_score(board.best_return, len(board), 6000 if settings.algorithm in ON_POLICY else 3000)
+    return {
+        "episodes": len(board),
+        "timesteps": timesteps,
+        "best_running_average": board.best_return,
+        "best_running_length": board.best_length,
+        "solved_at_episode": board.solved_at,
+        "score": score,
+        "earlier_budgets": earlier_budgets,
+        "versions": {"sb3-explore": __version__} | {name: version(name) for name in _LIBRARIES},
+    }
+
+
+def note_budget(earlier_budgets: list[Table], old: Table, new: Table, timesteps: int) -> None:
+    """Add the budget that a resumed run has had so far, if it changes now. Its schedules have followed that one."""
+    before, after = ({key: config[key] for key in BUDGETS if key in config} for config in (old, new))
+    if before != after and timesteps:
+        earlier_budgets.append(before)
