@@ -15,6 +15,9 @@ from pathlib import Path
 import pytest
 
 from sb3_explore import cli
+from sb3_explore.experiments.settings import with_defaults
+from sb3_explore.experiments.settings.tables import differences
+from tests.cli.later_release import add_settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,6 +33,7 @@ def commands(text):
     return [words[1:] for words in lines if words[:1] == ["sb3-explore"]]
 
 
+@pytest.mark.slow
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -69,19 +73,20 @@ def test_the_tables_say_what_the_stored_runs_do(monkeypatch):
 @pytest.mark.parametrize("plan", sorted(ROOT.glob("studies/*/plan.toml")), ids=lambda plan: plan.parent.name)
 def test_the_stored_runs_are_those_of_the_plan_and_todays_presets(plan, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
+    add_settings(monkeypatch)  # which must make no difference
     plans = importlib.import_module("results.plans")
     jobs = plans.jobs(plan, ["*"])
     assert {path for _, path in jobs} == set(plan.parent.glob("results/*/*.json"))
     for table, path in jobs:
-        assert json.loads(path.read_text())["settings"] == plans.settings_of(table).to_table(), path
+        stored, planned = json.loads(path.read_text())["settings"], plans.settings_of(table).to_table()
+        assert not differences(with_defaults(stored), with_defaults(planned)), path
 
 
-def test_a_plans_own_goals(monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize("extra", [{}, {"bonus_in_reward": True}])
+def test_a_plans_run_is_stored_with_its_episodes(extra, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    make_board = importlib.import_module("results.runs").make_board
-    treasure, window = make_board({}, {"share": 0.1}), make_board({}, {"window": 2, "least_mean": 0.5})
-    for episode_return in [-0.01] * 18 + [0.99, 0.99, 0.99]:
-        treasure.add(episode_return, 1, 0)
-        window.add(episode_return, 1, 0)
-    # Two of 20 is not yet more than a tenth.
-    assert (treasure.solved_at, window.solved_at) == (21, 20)
+    table = {"episodes": 2, "greedy_episodes": 1, "env_kwargs": {"max_episode_steps": 5}} | extra
+    importlib.import_module("run_plan").run(table, tmp_path / "0.json")
+    stored = json.loads((tmp_path / "0.json").read_text())
+    assert (stored["returns"], stored["greedy_return"]) == ([-5, -5], -5)

@@ -34,10 +34,15 @@ class BestAgent:
     """Takes a candidate every so often, and keeps it once the episodes around it match or beat the best one's.
 
     :param snapshot: returns the agent as it is now
+    :param is_erratic: the policy can change a lot from one episode to the next, as an argmax over Q-values does.
+        A candidate is then taken only between two episodes that are at least as good as the recent average.
     """
 
-    def __init__(self, files: AgentFiles, board: Scoreboard, snapshot: Callable[[], SavedAgent]) -> None:
+    def __init__(
+        self, files: AgentFiles, board: Scoreboard, snapshot: Callable[[], SavedAgent], is_erratic: bool
+    ) -> None:
         self._files, self._board, self._snapshot = files, board, snapshot
+        self._is_erratic, self._seen = is_erratic, len(board)
         self._record = self._read_record()
         self._unwritten: SavedAgent | None = None
         self._candidate: tuple[int, SavedAgent] | None = None
@@ -70,21 +75,36 @@ class BestAgent:
         if (record := self._around(episode)).score >= self._best_score():
             self._record, self._unwritten = record, agent
 
+    def _speaks_against(self, episode: int) -> bool:
+        """Tell whether this episode, counted from 0, rules out the agents on either side of it."""
+        if not self._is_erratic:
+            return False
+        recent = self._board.episode_scores[max(episode - self._reach, 0) : episode + 1]
+        return recent[-1] < min(fmean(recent), max(recent))  # the mean of equal scores can round upwards
+
     def update(self) -> None:
         """Call this between rollouts."""
         episodes = len(self._board)
+        if episodes == self._seen:
+            return
+        if self._candidate is not None and self._candidate[0] == self._seen and self._speaks_against(self._seen):
+            self._candidate, self._next_at = None, episodes
+        self._seen = episodes
         if episodes >= self._next_at:
             if self._candidate is not None:
                 self._judge(*self._candidate)
-            self._candidate = episodes, self._snapshot()
-            self._next_at = episodes + max(self._reach, episodes // 20)
+                self._candidate = None
+            if not self._speaks_against(episodes - 1):
+                self._candidate = episodes, self._snapshot()
+                self._next_at = episodes + max(self._reach, episodes // 20)
 
     def finish(self, last: SavedAgent) -> None:
         """Judge the last agent too. No episodes follow it, so it is judged by twice as many before it."""
-        if self._candidate is not None and len(self._board) >= self._candidate[0] + self._reach:
+        episodes = len(self._board)
+        if self._candidate is not None and episodes >= self._candidate[0] + self._reach:
             self._judge(*self._candidate)
-        if len(self._board):
-            self._judge(len(self._board) - self._reach, last)
+        if episodes and (self._record is None or not self._speaks_against(episodes - 1)):
+            self._judge(episodes - self._reach, last)
 
     def write(self, last: SavedAgent | None) -> None:
         """Write the best agent if it has changed, or ``last`` while none has been judged."""

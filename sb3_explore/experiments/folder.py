@@ -33,24 +33,30 @@ class RunFolder:
         self.config = self.path / "config.toml"
         self.episodes = self.path / "episodes.csv"
         self.summary = self.path / "summary.json"
-        self.last = AgentFiles(self.path / "model.zip", self.path / "vecnormalize.pkl")
+        self.model = self.path / "model.zip"
+        self.last = AgentFiles(self.model, self.path / "vecnormalize.pkl")
         self.best = AgentFiles(self.path / "best_model.zip", self.path / "best_vecnormalize.pkl")
         self.checkpoint = self.path / "checkpoint.zip"
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the folder's only writer. The system frees the lock of a process that is killed."""
-        path = self.path / ".lock"
-        lock = FileLock(path)
+    def _refusing_a_bad_path(self) -> Iterator[None]:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
+            yield
         except Timeout as error:
             raise UsageError(
                 f"Another process is training in {self.path}. Stop it, or choose another --out."
             ) from error
         except OSError as error:
             raise UsageError(f"Cannot keep a run in {self.path}: {error.strerror}.") from error
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's only writer. The system frees the lock of a process that is killed."""
+        path = self.path / ".lock"
+        lock = FileLock(path)
+        with self._refusing_a_bad_path():
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
         try:
             yield
         finally:
@@ -65,10 +71,13 @@ class RunFolder:
         A run that fails with nothing to keep gives it back, so that the corrected command does not find it taken.
         """
         files = [self.config, self.episodes, self.summary, *self.last, *self.best, self.checkpoint, *figures]
-        is_new = not os.path.exists(self.path)  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        with self._refusing_a_bad_path():
+            is_new = not self.path.exists()
         try:
             with self.locked():
-                if taken := next((file for file in files if file.exists()), None):
+                with self._refusing_a_bad_path():
+                    taken = next((file for file in files if file.exists()), None)
+                if taken:
                     raise UsageError(f"{self.path} already holds {taken.name}. Choose another --out, or pass --resume.")
                 try:
                     yield
@@ -84,7 +93,7 @@ class RunFolder:
 
     def _holds_results(self) -> bool:
         has_episodes = self.episodes.exists() and self.episodes.read_bytes().count(b"\n") > 1
-        return has_episodes or self.checkpoint.exists() or self.last.model.exists()
+        return has_episodes or self.checkpoint.exists() or self.model.exists()
 
     def read_config(self) -> Table:
         if not self.config.is_file():

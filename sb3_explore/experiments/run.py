@@ -9,6 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.agents import SavedAgent
+from sb3_explore.experiments.algorithms import EPSILON_GREEDY
 from sb3_explore.experiments.best import BestAgent
 from sb3_explore.experiments.checkpoint import CheckpointSchedule, load_checkpoint, save_checkpoint
 from sb3_explore.experiments.environments import NonFiniteStep
@@ -118,7 +119,7 @@ class _Keeper(BaseCallback):
         self.init_callback(learner.model)
         self._folder, self._learner, self._board, self._figures = folder, learner, board, figures
         self.earlier_budgets = folder.read_earlier_budgets()
-        self._best = BestAgent(folder.best, board, self._snapshot)
+        self._best = BestAgent(folder.best, board, self._snapshot, learner.settings.algorithm in EPSILON_GREEDY)
         self._buffer = getattr(self.model, "replay_buffer", None)
         self._parts = ReplayParts(folder.path, self._buffer)
         self._schedule = CheckpointSchedule(len(board), self.model.num_timesteps)

@@ -14,6 +14,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, unknown
 from sb3_explore.experiments.algorithms import ON_POLICY
 from sb3_explore.experiments.settings.parameters import Parameters, declared_types, types
+from sb3_explore.experiments.settings.rules import REAL_VALUED
 from sb3_explore.experiments.settings.tables import NONE, Table, merge, without
 
 _RANGE_KEYS = ("low", "high", "log", "step")
@@ -116,7 +117,7 @@ def _distribution(name: str, entry: Any, parameter: Parameter | None) -> BaseDis
 
 def _takes_whole_numbers(name: str, numbers: Table, parameter: Parameter | None) -> bool:
     """Go by the setting's type. Where that is unknown, go by how the range is written."""
-    if float in types(parameter):
+    if float in types(parameter) or name.partition(".")[0] in REAL_VALUED:
         return False
     if int in declared_types(parameter):
         return True

@@ -11,6 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from sb3_explore.experiments import Settings
+from sb3_explore.experiments.checkpoint import load_checkpoint
+from sb3_explore.experiments.folder import RunFolder
+from sb3_explore.experiments.scores import Scoreboard
+
 ROOT = Path(__file__).parents[2]
 # Episodes of ten steps, and little training.
 QUICK = ("--set", "env_kwargs.max_episode_steps=10", "learning_starts=50", "gradient_steps=1")
@@ -29,15 +34,20 @@ def summary(folder):
     return json.loads((Path(folder) / "summary.json").read_text())
 
 
+def checkpoint_of(path):
+    folder, board = RunFolder(path), Scoreboard()
+    model, figures = load_checkpoint(folder, Settings.resolve(folder.read_config()), board)
+    return model, board, figures
+
+
 def start(*arguments, **options):
     """Start the command in a process of its own."""
     command = [sys.executable, "-m", "sb3_explore", *map(str, arguments)]
-    environment = os.environ | options.pop("env", {})
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
     # A test run in the background ignores Ctrl-C, and its children would too.
     options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
-    )
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | options
+    return subprocess.Popen(command, env=environment, text=True, **options)
 
 
 def wait_for(condition, process):

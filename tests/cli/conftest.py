@@ -2,7 +2,10 @@ import sys
 
 import pytest
 
+from sb3_explore import FigureCallback
 from sb3_explore.cli import main
+from tests.cli.later_release import add_settings
+from tests.cli.tasks import Scripted
 
 
 @pytest.fixture
@@ -20,3 +23,21 @@ def cli(capsys, tmp_path, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing is most of the time that a tiny run takes."""
+    monkeypatch.setattr(FigureCallback, "_open", lambda *_, **__: None)
+
+
+@pytest.fixture
+def added_settings(monkeypatch):
+    add_settings(monkeypatch)
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """What ``Scripted-v0`` does at each step, by its number: a function that may return changes to the step."""
+    monkeypatch.setattr(Scripted, "script", {})
+    return Scripted.script

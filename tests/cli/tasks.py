@@ -1,10 +1,21 @@
 """A user's own environment, for ``--env tests.cli.tasks:Own-v0``."""
 
+import multiprocessing
+import os
+import signal
+from pathlib import Path
+from typing import ClassVar
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from sb3_explore.core.bonus import derive_seed
+from sb3_explore.tuning.objective import FIRST_FINALIST_SEED
+
+FIRST_FINALISTS_ENV_SEED = derive_seed(FIRST_FINALIST_SEED, stream=0)
 OWN = ("--env", "tests.cli.tasks:Own-v0", "--episodes", 4)
+SCRIPTED = ("--env", "tests.cli.tasks:Scripted-v0")
 LEARN = ("learning_starts=6", "buffer_size=100", "batch_size=4")
 
 
@@ -17,7 +28,7 @@ def _image(side):
 
 
 class Own(gym.Env):
-    """Episodes of five steps, each of which pays 1, or 2 where ``option`` is None."""
+    """Episodes of five steps, each with a reward of 1, or 2 where ``option`` is None."""
 
     def __init__(self, kind="vector", nan_at=0, option=0):
         self.observation_space = {
@@ -44,4 +55,65 @@ class Own(gym.Env):
         return -np.linalg.norm(achieved - desired, axis=-1)
 
 
-gym.register("Own-v0", Own)
+class Scripted(gym.Env):
+    """The reward is the action, 0 or 1. Tests make things happen through ``script``, which is no setting."""
+
+    script: ClassVar[dict] = {}
+
+    def __init__(self, length=5, size=2):
+        self.observation_space, self.action_space = spaces.Box(-1, 1, (size,)), spaces.Discrete(2)
+        self._length, self._steps = length, 0
+
+    def _observe(self):
+        return self.np_random.uniform(-1, 1, self.observation_space.shape).astype(np.float32)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self._left = self._length
+        return self._observe(), {}
+
+    def step(self, action):
+        self._steps, self._left = self._steps + 1, self._left - 1
+        step = {"observation": self._observe(), "reward": float(action)}
+        step |= self.script.get(self._steps, dict)() or {}
+        return step["observation"], step["reward"], False, self._left == 0, {}
+
+
+class DiesAsAFinalist(Own):
+    """Kills the first worker process that reruns a finalist on it."""
+
+    def reset(self, seed=None, options=None):
+        if multiprocessing.parent_process() and seed == FIRST_FINALISTS_ENV_SEED and not Path("died").exists():
+            Path("died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().reset()
+
+
+class Lives(gym.Wrapper):
+    """Signals an end every other step, as ``EpisodicLifeEnv`` does, and resets only when the game is over."""
+
+    _is_over = True
+
+    def step(self, action):
+        self._last, reward, _, self._is_over, info = self.env.step(action)
+        self._steps += 1
+        return self._last, reward, self._steps % 2 == 0, self._is_over, info
+
+    def reset(self, **kwargs):
+        self._steps = 0
+        if not self._is_over:
+            self._last, _, _, self._is_over, _ = self.env.step(0)  # this step may end the game too
+        return self.env.reset(**kwargs) if self._is_over else (self._last, {})
+
+
+def untyped(**kwargs):
+    """Says nothing about its keywords."""
+    return Own()
+
+
+def with_defaults(windy=True, mode="calm", count=3, noise=0):
+    return Own()
+
+
+for creator in (Own, Scripted, DiesAsAFinalist, untyped, with_defaults):
+    gym.register(f"{creator.__name__}-v0", creator)

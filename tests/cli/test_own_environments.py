@@ -14,6 +14,7 @@ TRAIN = ("train", *OWN, "--out", "run")
 HER = ("env_kwargs.kind=goal", "replay_buffer_class=stable_baselines3.HerReplayBuffer")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "keys"), [("mixed", ["place"]), ("image", None)])
 def test_normalize_leaves_categories_and_images_alone(cli, kind, keys):
     assert cli(*TRAIN, "--set", *LEARN, f"env_kwargs.kind={kind}", "normalize=true")[0] == 0

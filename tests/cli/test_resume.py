@@ -1,3 +1,5 @@
+import os
+import pickle
 import shutil
 import signal
 import zipfile
@@ -7,11 +9,9 @@ import numpy as np
 import pytest
 
 from sb3_explore import BonusDQN
-from sb3_explore.experiments import Settings
-from sb3_explore.experiments.checkpoint import load_checkpoint
-from sb3_explore.experiments.folder import RunFolder
-from sb3_explore.experiments.scores import Scoreboard
-from tests.cli.commands import QUICK, ROOT, column, episodes, start, summary, wait_for
+from sb3_explore.attach.carried import carried_bonus
+from sb3_explore.experiments import evaluate
+from tests.cli.commands import QUICK, ROOT, checkpoint_of, column, episodes, start, summary, wait_for
 
 ENDLESS = ("train", "--exploration", "tabular", "--episodes", 10**6, "--out", "run", *QUICK)
 
@@ -20,29 +20,28 @@ def lines(path):
     return path.read_text().count("\n") if path.exists() else 0
 
 
-def checkpoint_of(path):
-    folder, board = RunFolder(path), Scoreboard()
-    model, figures = load_checkpoint(folder, Settings.resolve(folder.read_config()), board)
-    return model, board, figures
-
-
-def test_after_kill_9_the_run_goes_on_from_its_checkpoint(cli):
+@pytest.mark.slow
+def test_a_live_run_is_left_alone_and_after_kill_9_it_goes_on_from_its_checkpoint(cli):
     process = start(*ENDLESS)
     wait_for(lambda: lines(Path("run/episodes.csv")) > 130, process)
+    status, _, err = cli("train", "--resume", "--out", "run")
+    assert (status, "Another process" in err, process.poll()) == (2, True, None)
     process.kill()
     process.communicate()
     written = episodes("run")
     model, board, figures = checkpoint_of("run")
 
-    assert len(board) % 100 < 10
+    assert 100 <= len(board) <= len(written)
     assert model.replay_buffer.size() == model.bonus.counts.total() == figures["counts"].sum() == model.num_timesteps
     assert Path("run/return.png").exists()
 
     total = len(written) + 5
+    Path("run/.draft-1-checkpoint.zip").touch()
     assert cli("train", "--resume", "--out", "run", "--episodes", total)[0] == 0
     assert column("run", "episode").tolist() == list(range(1, total + 1))
     assert episodes("run")[: len(board)] == written[: len(board)]
     assert np.all(np.diff(column("run", "timesteps")) > 0)
+    assert not [*Path("run").glob(".*"), *Path("run").glob("checkpoint-*")]
     resumed, _, _ = checkpoint_of("run")
     assert resumed.bonus.counts.total() == resumed.num_timesteps == summary("run")["timesteps"]
     kept = model.num_timesteps
@@ -50,15 +49,17 @@ def test_after_kill_9_the_run_goes_on_from_its_checkpoint(cli):
     assert np.any(resumed.replay_buffer.observations[kept] != model.replay_buffer.observations[0])
 
 
-def test_ctrl_c_saves_every_episode(cli):
-    process = start(*ENDLESS)
-    wait_for(lambda: lines(Path("run/episodes.csv")) > 10, process)
-    process.send_signal(signal.SIGINT)
-    out = process.communicate()[0]
+@pytest.mark.slow
+def test_a_closed_terminal_saves_every_episode(cli):
+    terminal, device = os.openpty()
+    process = start(*ENDLESS, "--set", "verbose=1", stdout=device, stderr=device)
+    os.close(device)
+    wait_for(lambda: os.read(terminal, 10_000) and lines(Path("run/episodes.csv")) > 10, process)
+    for _ in range(2):  # one from the kernel, and one from the shell
+        process.send_signal(signal.SIGHUP)
+    os.close(terminal)
 
-    assert process.returncode == 130
-    assert "--resume --out run" in out
-    assert "Traceback" not in out
+    assert process.wait(60) == 129
     assert len(checkpoint_of("run")[1]) == len(episodes("run")) == summary("run")["episodes"]
 
 
@@ -113,6 +114,37 @@ def test_a_run_folder_of_format_1_opens_whole(cli):
     assert cli("train", "--resume", "--out", "run", "--episodes", 14)[0] == 0
     assert episodes("run")[:12] == stored
     assert checkpoint_of("run")[0].bonus.counts.total() == 140
+
+
+@pytest.mark.parametrize("name", ["ppo-normalized-0.1", "dqn-episodic-0.1", "sac-callback-0.1", "stopped-format-2"])
+def test_a_stored_run_evaluates_and_resumes_whole(cli, name, no_figures):
+    shutil.copytree(ROOT / f"tests/fixtures/run-{name}", "run")
+    stored, steps = episodes("run"), summary("run")["timesteps"]
+    model, board, figures = checkpoint_of("run")
+    assert (model.num_timesteps, figures["counts"].sum(), len(board)) == (steps, steps, len(stored))
+    assert carried_bonus(model).is_set_up
+    if (buffer := getattr(model, "replay_buffer", None)) is not None:
+        assert buffer.size() >= steps - 1
+        assert buffer.observations[: buffer.size()].any(axis=-1).all()
+        assert buffer.episodic_factors.any()
+    assert cli("plot", "run")[0] == 0
+    assert len(evaluate("run", 2)[0]) == 2
+
+    assert cli("train", "--resume", "--out", "run", "--episodes", len(stored) + 4)[0] == 0
+    assert episodes("run")[:-4] == stored
+    assert Path("run/best_model.zip").exists()
+    if model.get_vec_normalize_env() is not None:
+        count = pickle.loads(Path("run/vecnormalize.pkl").read_bytes()).obs_rms.count
+        assert count > model.get_vec_normalize_env().obs_rms.count > steps
+
+
+def test_settings_added_since_a_run_was_stored_change_nothing(cli, added_settings, no_figures):
+    for name in ("old", "new"):
+        shutil.copytree(ROOT / "tests/fixtures/run-format-1", name)
+    assert cli("train", "--resume", "--out", "new", "--episodes", 13)[0] == 0
+    assert Path("new/config.toml").read_text().count("added") == 3
+    assert cli("plot", "old", "new")[1].count("DQN") == 1
+    assert "added was 0" in cli("train", "--resume", "--out", "old", "--set", "added=1")[2]
 
 
 def test_a_run_folder_from_a_later_release_is_refused(cli):

@@ -14,6 +14,7 @@ from sb3_explore.experiments.algorithms import ALGORITHMS, ON_POLICY, algorithm_
 from tests.cli.commands import QUICK, ROOT, column, episodes, summary
 
 
+@pytest.mark.slow
 def test_bare_train_solves_mountain_car(cli):
     status, out, err = cli("train")
     (folder,) = Path("runs").iterdir()
@@ -37,6 +38,7 @@ def test_bare_train_solves_mountain_car(cli):
     assert float(out.split()[2]) > -130
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_run_and_its_config_repeats_it(cli):
     flags = ("--env", "CartPole-v1", "--episodes", 15)
     cli("train", *flags, "--seed", 3, "--out", "first")
@@ -57,6 +59,7 @@ def test_exactly_the_episodes_asked_for_though_sixteen_end_together(cli):
     assert {path.name for path in Path("run").glob("*.png")} == {"a $b$-return.png", "a $b$-bonus.png"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_algorithm_trains_resumes_and_evaluates(cli, algorithm):
     is_continuous = algorithm in ("SAC", "TD3", "DDPG", "TQC", "CrossQ")
@@ -79,6 +82,7 @@ def test_every_algorithm_trains_resumes_and_evaluates(cli, algorithm):
     assert carried_bonus(algorithm_class(algorithm).load("run/model.zip")).counts.total() == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
@@ -198,6 +202,7 @@ def test_another_runs_folder_is_never_overwritten(cli):
     assert before == {file: file.read_bytes() for file in first.iterdir()}
 
 
+@pytest.mark.slow
 def test_help_and_the_script_start_without_the_heavy_libraries():
     command = [sys.executable, "-X", "importtime", str(ROOT / "scripts" / "explore.py"), "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import optuna
@@ -12,6 +13,8 @@ import pytest
 import tomli
 from optuna.trial import TrialState
 
+from sb3_explore.tuning.storage import open_study
+from sb3_explore.tuning.workers import retry_lost_trials
 from tests.cli.commands import QUICK, ROOT, episodes, start, wait_for
 
 SMALL = ("--env", "CartPole-v1", "--seeds", 1, "--finalists", 2, "--finalist-seeds", 1, "--study-name", "small")
@@ -38,6 +41,7 @@ def a_trial_is_under_way(url=LOCAL):
         return False
 
 
+@pytest.mark.slow
 def test_a_study_names_a_winner_and_resumes_without_losing_or_repeating(cli):
     status, out, _ = cli(*TUNE, "--trials", 3, "--set", "search.policy_kwargs.net_arch=[[4], [4, 4]]", "gamma=0.9")
     first = finished()
@@ -63,7 +67,7 @@ def test_a_study_names_a_winner_and_resumes_without_losing_or_repeating(cli):
 def test_the_winner_is_chosen_on_the_fresh_seeds(cli, monkeypatch):
     # Each rate's luck on the tuning seed is the reverse of its worth on the others.
     monkeypatch.setattr("sb3_explore.tuning.objective.run_cost", lambda settings, *_: settings.reward_coef)
-    monkeypatch.setattr("sb3_explore.tuning.study.run_cost", lambda settings, *_: -settings.reward_coef)
+    monkeypatch.setattr("sb3_explore.tuning.finalists.run_cost", lambda settings, *_: -settings.reward_coef)
     cli(*TUNE, "--trials", 4, "--set", "search.reward_coef={low = 0.1, high = 2.0}")
     runner_up = sorted(trial.value for trial in finished())[1]
     assert tomli.loads(Path("study/best.toml").read_text())["reward_coef"] == runner_up
@@ -87,11 +91,14 @@ def test_resuming_as_another_study_is_refused(cli, change, named):
     assert trials() == before
 
 
-def test_a_study_of_format_1_goes_on(cli):
-    shutil.copytree(ROOT / "tests/fixtures/study-format-1", "study")
+@pytest.mark.parametrize("name", ["study-format-1", "study-whole-ends-0.1"])
+def test_a_stored_study_goes_on_though_settings_were_added_since(cli, name, added_settings):
+    shutil.copytree(ROOT / "tests/fixtures" / name, "study")
     before = finished()
-    assert cli("tune", "--config", "study/study.toml", "--out", "study", "--trials", 3)[0] == 0
-    assert (finished()[:2], len(finished())) == (before, 3)
+    assert cli("tune", "--config", "study/study.toml", "--out", "study", "--trials", len(before) + 1)[0] == 0
+    assert finished()[:-1] == before
+    assert finished()[-1].distributions == before[0].distributions
+    assert tomli.loads(Path("study/study.toml").read_text())["added"] == 0
 
 
 @pytest.mark.parametrize(
@@ -105,6 +112,9 @@ def test_a_study_of_format_1_goes_on(cli):
         (["--set", "tune.trails=5"], "'trials'"),
         (["--trials", 0], "trials"),
         (["--workers", 0], "workers"),
+        (["--finalist-seeds", "1e9"], "finalist_seeds"),
+        (["--set", "search.batch_size=[32, 1e9]"], "batch_size"),
+        (["--set", 'search.double_q=["yes", "no"]'], "double_q"),
         (["--storage", "sqlite://"], "memory"),
         (["--storage", "postgresql://me:hunter2@x@localhost/db"], "%40"),
         (["--storage", "me:hunter2 at localhost"], "URL"),
@@ -118,6 +128,7 @@ def test_bad_input_exits_2_before_any_trial(cli, arguments, named):
     assert not Path("study/study.toml").exists()
 
 
+@pytest.mark.slow
 def test_a_diverged_trial_does_not_end_the_study(cli):
     search = ("learning_rate=1e30", "search.learning_rate=[1e30, 1e-3]", "loss=mse", "tune.default_search=false")
     assert cli(*TUNE, "--trials", 6, "--episodes", 12, *QUICK, *search)[0] == 0
@@ -126,14 +137,16 @@ def test_a_diverged_trial_does_not_end_the_study(cli):
     assert tomli.loads(Path("study/best.toml").read_text())["learning_rate"] == 1e-3
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGHUP])
 def test_a_stopped_workers_trial_is_run_again(cli, how):
     command = (*TUNE, "--trials", 1, "--episodes", 60, "--set", "tune.grace_period=3", "train_freq=1")
     process = start(*command)
     wait_for(lambda: a_trial_is_under_way() and "bonus_kwargs.learning_rate" in trials()[0].params, process)
     process.send_signal(how)
     process.communicate()
-    (lost, *_) = trials()
+    (lost, *queued) = trials()
+    assert [trial.state for trial in queued] == [TrialState.WAITING] * (how != signal.SIGKILL)
     assert not finished()
 
     assert cli(*command)[0] == 0
@@ -170,6 +183,7 @@ def postgres():
             run(control, "stop", "-D", "data", "-m", "immediate")
 
 
+@pytest.mark.slow
 def test_machines_share_a_study_through_postgresql_and_never_show_its_password(cli, postgres):
     command = ("tune", *SMALL, "--episodes", 20, "--trials", 8, "--storage", postgres)
     machines = [start(*command, "--out", "one", "--workers", 2), start(*command, "--out", "two")]
@@ -186,7 +200,46 @@ def test_machines_share_a_study_through_postgresql_and_never_show_its_password(c
     assert not any(b"hunter2" in data for data in [*files, *(text.encode() for text in [*outputs, err])])
 
 
-def test_workers_run_exactly_the_trials_asked_for(cli):
-    assert cli(*TUNE, "--trials", 7, "--workers", 2, "--finalists", 1)[0] == 0
-    assert len(trials()) == len(finished()) == 7
+@pytest.mark.slow
+def test_workers_run_exactly_the_trials_asked_for_and_one_killed_in_the_rerun_is_made_up_for(cli):
+    flags = ("--env", "tests.cli.tasks:DiesAsAFinalist-v0", "--finalist-seeds", 2, "--finalists", 1)
+    assert cli(*TUNE, "--trials", 5, "--workers", 2, *flags)[0] == 0
+    assert Path("died").exists()
+    assert len(trials()) == len(finished()) == 5
     assert are_distinct(finished())
+    assert {"finalist:0:0", "finalist:0:1"} <= optuna.load_study(study_name="small", storage=LOCAL).user_attrs.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_workers_end_with_their_parent_and_put_their_trials_back(cli, how):
+    process = start(*TUNE, "--episodes", "1e6", "--workers", 2, "--trials", 2, "--target-return", 1000)
+    wait_for(lambda: a_trial_is_under_way() and len(trials(LOCAL, TrialState.RUNNING)) == 2, process)
+    process.send_signal(how)
+    out = process.communicate(timeout=60)[0]  # the pipe closes when the last worker has gone
+
+    assert process.returncode == (143 if how == signal.SIGTERM else -9)
+    assert "Traceback" not in out
+    assert [trial.state for trial in trials()] == [TrialState.FAIL] * 2 + [TrialState.WAITING] * 2
+
+
+@pytest.mark.slow
+def test_a_trial_that_dies_before_its_first_heartbeat_is_retried_and_so_is_its_retry(tmp_path):
+    study, storage = open_study(f"sqlite:///{tmp_path}/study.db", "small", grace_period=1)
+    seen, deadline = set(), time.monotonic() + 60
+    for _ in range(2):
+        value = study.ask().suggest_float("x", 0, 1)
+        while study.trials[-1].state == TrialState.RUNNING and time.monotonic() < deadline:
+            retry_lost_trials(study, storage, seen)
+            time.sleep(0.1)
+    assert [trial.state for trial in study.trials] == [TrialState.FAIL, TrialState.FAIL, TrialState.WAITING]
+    assert [trial.params for trial in study.trials] == [{"x": value}] * 3
+
+
+def test_a_failed_figure_loses_no_winner_and_drafts_are_swept(cli, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: 1 / 0)
+    Path("study").mkdir()
+    Path("study/.draft-1-trials.csv").touch()
+    with pytest.warns(UserWarning, match=r"\.png failed"):
+        status, out, _ = cli(*TUNE, "--trials", 1)
+    assert (status, "best.toml, study.toml, trials.csv" in out, list(Path("study").glob(".draft*"))) == (0, True, [])

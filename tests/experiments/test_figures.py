@@ -15,7 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import BonusCallback, BonusWrapper, CountBonus, FigureCallback, Transitions, UsageError
-from sb3_explore.experiments.figures.comparison import compare, draw_curves
+from sb3_explore.experiments.figures.comparison import compare, draw_curves, find_runs, group_runs
 from sb3_explore.experiments.figures.live import LiveFigure
 from sb3_explore.experiments.figures.visits import VisitMap
 from sb3_explore.experiments.folder import RunFolder
@@ -85,6 +85,7 @@ def test_the_kept_background_gives_the_picture_that_a_full_drawing_would(tmp_pat
         assert np.mean(imread(path) != imread(tmp_path / "full.png")) < 0.01
 
 
+@pytest.mark.slow
 def test_windows_update_live_and_training_outlasts_them(tmp_path):
     if not (shutil.which("xvfb-run") or os.environ.get("CI")):
         pytest.skip("Xvfb is not installed")
@@ -142,6 +143,23 @@ def test_runs_are_grouped_by_experiment_with_a_band_over_seeds(tmp_path):
     assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {-150, -110}
     with pytest.raises(UsageError, match="holds no run"):
         compare([tmp_path / "nowhere"], tmp_path / "all.png")
+
+
+@pytest.mark.parametrize(
+    ("config", "curves"),
+    [
+        ({"algorithm": "PPO"}, 1),
+        ({"algorithm": "PPO", "learning_rate.start": 0.1, "learning_rate.end": 0}, 2),
+        ({"algorithm": "SAC", "bonus_coef.start": 1, "bonus_coef.end": 0}, 2),
+        ({"algorithm": "DQN"}, 2),  # its ε falls over a share of the budget
+        ({"algorithm": "QRDQN"}, 2),
+        ({"algorithm": "DQN", "exploration_initial_eps": 0.05}, 1),
+    ],
+)
+def test_budgets_are_told_apart_where_a_schedule_follows_them(tmp_path, config, curves):
+    for seed, budget in enumerate([20, 100, 100]):
+        write_run(tmp_path / str(seed), [-1], seed=seed, episodes=budget, gamma=[1, 1, 1.0][seed], **config)
+    assert len(group_runs(find_runs([tmp_path]))) == curves
 
 
 def test_episodes_read_alike_after_a_spreadsheet_saved_them(tmp_path):

@@ -20,6 +20,7 @@ def test_the_six_experiments_have_presets(env, algorithm, budget, exploration, k
     assert Settings.resolve(settings.to_table()) == settings
 
 
+@pytest.mark.slow
 def test_ppo_with_a_bonus_really_learns():
     model = from_preset("PPO", "rnd", seed=0).learn(30_000)
     assert np.mean([episode["r"] for episode in model.ep_info_buffer][-30:]) > -160
@@ -55,7 +56,7 @@ def test_small_networks_get_one_thread(settings, expected):
         th.set_num_threads(1)
 
 
-def test_sparse_mountain_car_moves_as_the_original_and_pays_only_at_the_goal():
+def test_sparse_mountain_car_moves_as_the_original_and_rewards_only_the_goal():
     sparse, dense = gym.make("sb3_explore/SparseMountainCar-v0"), gym.make("MountainCar-v0")
     observation, _ = sparse.reset(seed=0)
     dense.reset(seed=0)
@@ -77,6 +78,7 @@ def test_the_first_weights_do_not_depend_on_the_machines_cores():
     th.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "algorithm", "budget"),
     [
@@ -110,6 +112,7 @@ def test_minigrid_agents_and_bonuses_see_the_partial_view_alone():
     assert model.observation_space.shape == model.bonus.observation_space.shape == (3, 7, 7)
 
 
+@pytest.mark.slow
 def test_the_deep_sea_preset_really_finds_the_treasure():
     model = from_preset("DQN", env="sb3_explore/DeepSea-v0", env_kwargs={"size": 10}).learn(10 * 3000)
     assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 0.5

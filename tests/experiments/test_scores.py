@@ -1,6 +1,6 @@
 import pytest
 
-from sb3_explore.experiments.scores import Scoreboard, mountain_car_score, running_average
+from sb3_explore.experiments.scores import Scoreboard, make_board, mountain_car_score, running_average
 
 
 def filled(returns, **targets):
@@ -30,3 +30,12 @@ def test_solved_at_the_first_episode_that_reaches_the_target_exactly():
     for board in (filled(returns, target_return=-110), filled(returns, target_length=110)):
         assert (board.solved_at, board.best_return, board.best_length) == (120, -100, 100)
     assert filled(returns).solved_at is None
+
+
+def test_a_plans_own_goals():
+    treasure, window = make_board({}, {"share": 0.1}), make_board({}, {"window": 2, "least_mean": 0.5})
+    for episode_return in [-0.01] * 18 + [0.99, 0.99, 0.99]:
+        treasure.add(episode_return, 1, 0)
+        window.add(episode_return, 1, 0)
+    # Two of 20 is not yet more than a tenth.
+    assert (treasure.solved_at, window.solved_at) == (21, 20)

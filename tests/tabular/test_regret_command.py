@@ -59,6 +59,8 @@ def test_each_run_without_out_gets_a_new_folder(tmp_path):
         ("--agents ucbvi:seed=1", "seed"),
         ("--agents ucbvi:bonus_scale=big", "'big'"),
         ("--agents ucbvi policy-ucb", "policies"),
+        ("--env FrozenLake-v1 --env-kwargs is_slippery=no", "is_slippery must be true or false"),
+        ("--agents ucbvi:per_step=off", "per_step must be true or false"),
         ("--episodes 0", "--episodes"),
         ("--episodes 10000000000", "past the limit"),
         ("--seeds -1", "--seeds"),
@@ -69,6 +71,19 @@ def test_usage_errors_exit_2_and_write_nothing(arguments, message, tmp_path, cap
     assert regret(arguments) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_counts_lists_and_none_are_read_as_in_train(tmp_path):
+    agent = "ucbvi:reward_range=[0,1],bonus_scale=none"
+    assert regret(f"--episodes 1e1 --seeds 1e0 --horizon 5.0 --env-kwargs n_states=3.0 --agents {agent} --out out") == 0
+    assert [row["agent"] for row in read(tmp_path / "out/regret.csv")] == [agent] * 10
+
+
+def test_a_failed_figure_leaves_the_csv(tmp_path, monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: 1 / 0)
+    with pytest.warns(UserWarning, match=r"regret\.png failed"):
+        assert regret("--out out") == 0
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["regret.csv"]
 
 
 def test_an_out_that_is_a_file_is_refused(tmp_path, capsys):

@@ -1,5 +1,6 @@
 import optuna
 import pytest
+from optuna.distributions import FloatDistribution, IntDistribution
 
 from sb3_explore import UsageError
 from sb3_explore.bonuses import BONUSES
@@ -11,6 +12,7 @@ from sb3_explore.tuning.cost import cost
 from sb3_explore.tuning.report import write_trials
 from sb3_explore.tuning.space import default_space
 
+WITH_DEFAULTS = "tests.cli.tasks:with_defaults-v0"
 QUICK = {"env": "CartPole-v1", "episodes": 4}
 
 
@@ -102,3 +104,30 @@ def test_text_in_the_csv_stays_text(tmp_path):
     write_trials(study, {}, tmp_path / "trials.csv")
     header, row = (tmp_path / "trials.csv").read_text().splitlines()
     assert (header.endswith(",'=name"), row.endswith(",'=1+1"), row.split(",")[2]) == (True, True, "-1.0")
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high", "kind"),
+    [
+        ("bonus_coef", 0, 1, FloatDistribution),
+        ("learning_rate.fraction", 1, 1, FloatDistribution),
+        ("max_grad_norm", 1, 10, FloatDistribution),  # its default is written as 10
+        ("bonus_kwargs.alpha", 0, 1, FloatDistribution),
+        ("policy_kwargs.optimizer_kwargs.weight_decay", 0, 1, FloatDistribution),
+        ("buffer_size", 1e2, 1e3, IntDistribution),
+        ("bonus_kwargs.output_dim", 4.0, 5.0, IntDistribution),
+        ("env_kwargs.count", 2, 9, IntDistribution),
+        ("env_kwargs.noise", 0.0, 1.0, FloatDistribution),
+    ],
+)
+def test_a_range_follows_the_settings_type(name, low, high, kind):
+    given = {"env": WITH_DEFAULTS, "learning_rate": {"start": 1, "end": 0}}
+    objective = Objective(given, default_search=False, search={name: {"low": low, "high": high}})
+    trial = optuna.create_study().ask()
+    objective.space.suggest(trial)
+    assert trial.distributions[name] == kind(low, high)
+
+
+def test_a_range_from_0_to_1_of_no_declared_type_is_refused():
+    with pytest.raises(UsageError, match=r"env_kwargs\.noise .* low = 0\.0"):
+        Objective(env=WITH_DEFAULTS, search={"env_kwargs.noise": {"low": 0, "high": 1}})

@@ -21,6 +21,8 @@ from sb3_explore.experiments.settings.values import SCHEDULES, is_none, is_word,
 #: Takes a setting's name and value, and returns the value in the right type or raises ``UsageError``.
 Rule: TypeAlias = Callable[[str, Any], Any]
 
+#: These, and the parts of a schedule, are real numbers in a settings file, whatever their parameters say.
+REAL_VALUED = (*SCHEDULES, "action_noise")
 MAX_COUNT = 10**15
 MAX_WIDTH = 65_536
 MAX_LAYERS = 1_024
@@ -166,7 +168,7 @@ def _check_plain_setting(name: str, value: Any, default: Any, kinds: set[type]) 
 def _check_by_type(name: str, value: Any, parameter: Parameter | None) -> Any:
     """Check a keyword of someone else's code, which may take more than its signature shows."""
     kinds, declared = types(parameter), declared_types(parameter)
-    if declared == {bool} or (kinds == {bool} and isinstance(value, str)):
+    if kinds == {bool} and isinstance(value, str | Real if declared else str):
         return check_bool(name, value)
     if is_word(value, "no", "off", "false") and (bool in kinds or str not in kinds):
         raise UsageError(f"{name} is the text {value!r}, which Python takes for true. Write false, without quotes.")

@@ -1,0 +1,97 @@
+"""Which agent ``evaluate`` plays, how it acts, and what counts as an episode."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch as th
+
+from sb3_explore import BonusDQN
+from sb3_explore.experiments import Settings, evaluate
+from sb3_explore.experiments.build import make_model
+from sb3_explore.experiments.evaluation import play
+from sb3_explore.tuning.cost import run_cost
+from tests.cli.commands import column
+from tests.cli.tasks import SCRIPTED
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+SMALL = ("--exploration", "none", "--out", "run", "--set", "policy_kwargs.net_arch=[4]")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "usual", "asked_to_sample"),
+    [
+        ("DQN", "acted greedily", "epsilon-greedily"),
+        ("QRDQN", "acted greedily", "epsilon-greedily"),
+        ("TD3", "acted greedily", "acted greedily"),
+        ("PPO", "sampled its actions", "sampled its actions"),
+        ("SAC", "sampled its actions", "sampled its actions"),
+    ],
+)
+def test_each_family_acts_as_it_was_trained_to_and_says_so(cli, algorithm, usual, asked_to_sample):
+    env = "Pendulum-v1" if algorithm in ("TD3", "SAC") else "CartPole-v1"
+    cli("train", *SMALL, "env_kwargs.max_episode_steps=20", "--env", env, "--algorithm", algorithm, "--episodes", 1)
+    default, greedy, sampled = (
+        cli("evaluate", "run", "--episodes", 5, *flag)[1] for flag in ([], ["--greedy"], ["--stochastic"])
+    )
+    assert (usual in default, "acted greedily" in greedy, asked_to_sample in sampled) == (True, True, True)
+    assert default == (greedy if usual == "acted greedily" else sampled)
+
+
+def test_an_untrained_policy_samples_by_the_seed_unless_it_is_told_to_be_greedy(cli):
+    cli("train", *SCRIPTED, *SMALL, "env_kwargs.length=200", "--algorithm", "PPO", "--episodes", 1)
+    first, again, other = (evaluate("run", 3, seed)[0].tolist() for seed in (0, 0, 1))
+    assert first == again != other
+    assert np.mean(first) == pytest.approx(100, abs=20)
+    assert evaluate("run", 3, deterministic=True)[0].tolist() != first
+
+
+@pytest.mark.parametrize(("algorithm", "more"), [("PPO", {"sde_sample_freq": 4}), ("SAC", {"train_freq": 4})])
+def test_gsde_draws_its_noise_as_often_as_in_training(algorithm, more, monkeypatch):
+    settings = Settings.resolve(
+        more, algorithm=algorithm, env="Pendulum-v1", use_sde=True, env_kwargs={"max_episode_steps": 12}
+    )
+    model, draws = make_model(settings), []
+    actor = model.policy if algorithm == "PPO" else model.actor
+    reset_noise = actor.reset_noise
+    monkeypatch.setattr(actor, "reset_noise", lambda count: draws.append(count) or reset_noise(count))
+    play(model, settings, episodes=2, seed=0, deterministic=False)
+    assert draws == [2] * 3
+
+
+def test_an_episode_as_long_as_those_of_training_is_not_cut_short(monkeypatch):
+    monkeypatch.setattr("sb3_explore.experiments.evaluation.STEP_LIMIT", 10)
+    settings = Settings.resolve(env=SCRIPTED[1], env_kwargs={"length": 30})
+    model = make_model(settings)
+    assert play(model, settings, 1, 0, True)[1].tolist() == [10]
+    assert play(model.learn(32), settings, 1, 0, True)[1].tolist() == [30]
+
+
+@pytest.mark.parametrize("more", [[], ["gymnasium.wrappers.RecordEpisodeStatistics"]])
+@pytest.mark.parametrize("length", [5, 6])  # in the longer game, the last step is taken by the wrapper's reset
+def test_a_game_of_several_lives_is_one_episode_in_train_evaluate_and_tune(cli, at_step, length, more):
+    at_step.update(dict.fromkeys(range(100), lambda: {"reward": 1.0}))
+    wrappers = ["tests.cli.tasks.Lives", *more]
+    cli("train", *SCRIPTED, *SMALL, f"wrappers={wrappers}", f"env_kwargs.length={length}", "n_envs=2", "--episodes", 4)
+    assert column("run", "return").tolist() == column("run", "length").tolist() == [length] * 4
+    assert evaluate("run", 3)[0].tolist() == [length] * 3
+    settings = Settings.resolve(env=SCRIPTED[1], wrappers=wrappers, env_kwargs={"length": length}, episodes=2)
+    assert run_cost(settings, seed=0) == pytest.approx(-length)
+
+
+def test_the_best_agent_outlasts_a_collapse_and_a_resume_with_its_own_normaliser(cli, at_step, monkeypatch):
+    def train_by_decree(model, *_, **__):
+        with th.no_grad():
+            model.q_net.q_net[-1].bias[1] = 100 if 100 < model.num_timesteps < 200 else -100
+
+    monkeypatch.setattr(BonusDQN, "train", train_by_decree)
+    greedy = ("exploration_initial_eps=0", "exploration_final_eps=0", "learning_starts=0")
+    cli("train", *SCRIPTED, *SMALL, *greedy, "normalize=true", "--episodes", 50)
+    cli("train", "--resume", "--out", "run", "--episodes", 70)
+
+    assert (evaluate("run", 2)[0].tolist(), evaluate("run", 2, last=True)[0].tolist()) == ([5, 5], [0, 0])
+    assert "best_model.zip" in cli("evaluate", "run", "--episodes", 1)[1]
+    assert "Mean return 0.00" in cli("evaluate", "run", "--episodes", 1, "--last")[1]
+    normalizer = pickle.loads(Path("run/best_vecnormalize.pkl").read_bytes())
+    assert round(normalizer.obs_rms.count) == BonusDQN.load("run/best_model.zip").num_timesteps + 1
