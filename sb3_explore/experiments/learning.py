@@ -15,7 +15,7 @@ from sb3_explore.experiments.interrupts import raise_if_stop_requested, stop_req
 from sb3_explore.experiments.scores import Scoreboard
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.rules import MAX_COUNT
-from sb3_explore.experiments.soundness import DIVERGED, has_diverged
+from sb3_explore.experiments.soundness import DIVERGED, SUSPECT_WEIGHT, has_diverged
 
 #: The attribute that :func:`replacing_progress` puts on a model meanwhile. Leave it out when saving.
 PROGRESS_OVERRIDE = "_update_current_progress_remaining"
@@ -96,7 +96,7 @@ class Learner:
                 )
         except (ValueError, RuntimeError) as error:
             # Stock algorithms find out when torch refuses to make a distribution of NaNs.
-            if has_diverged(model):
+            if has_diverged(model, SUSPECT_WEIGHT):
                 raise FloatingPointError(DIVERGED) from error
             raise
         # An agent that takes an argmax plays on with NaN weights.
@@ -111,9 +111,8 @@ class _CountEpisodes(BaseCallback):
         self._settings, self._board = settings, board
 
     def _on_step(self) -> bool:
-        for info in self.locals["infos"]:
-            # Not "done", which is also true when a life is lost.
-            if "episode" in info:
+        for info, done in zip(self.locals["infos"], self.locals["dones"].tolist(), strict=True):
+            if done and "episode" in info:  # a lost life is done too
                 self._board.add(info["episode"]["r"], info["episode"]["l"], self.num_timesteps)
                 # At once, since other environments may have ended on this same step.
                 if is_finished(self._settings, self._board, 0):

@@ -7,12 +7,14 @@ from sb3_explore.core import Bonus, Transitions
 
 DIVERGED = "Training has diverged: the policy's weights are NaN or huge. Lower the learning_rate."
 # Beyond these, a few layers or one variance overflow float32, although the weights themselves are finite.
-_LARGEST_WEIGHT, _LARGEST_LOG_STD = 1e9, 40
+_LARGEST_WEIGHT, _LARGEST_LOG_STD = 1e6, 40
+#: A deep network overflows sooner. Once torch has raised an error, weights this large are taken for its cause.
+SUSPECT_WEIGHT = 1e3
 
 
-def has_diverged(model: BaseAlgorithm) -> bool:
+def has_diverged(model: BaseAlgorithm, largest_weight: float = _LARGEST_WEIGHT) -> bool:
     return not all(
-        (weights.abs() < (_LARGEST_LOG_STD if name.endswith("log_std") else _LARGEST_WEIGHT)).all()
+        (weights.abs() < (_LARGEST_LOG_STD if name.endswith("log_std") else largest_weight)).all()
         for name, weights in model.policy.named_parameters()
     )
 

@@ -86,6 +86,7 @@ def test_whole_numbers_from_python_and_where_no_type_is_known():
     ("arguments", "named"),
     [
         (["buffer_size=1.5"], "1.5"),
+        (["env_kwargs.count=1,000", "--env", WITH_DEFAULTS], "env_kwargs.count"),
         (["seed=1", "--timesteps", "2.5"], "2.5"),
         (["seed=1", "--timesteps", "1e30"], "timesteps"),
         *(([f"{name}=1e9"], name) for name in ("batch_size", "n_steps", "frame_stack", "buffer_size", "threads")),
@@ -103,7 +104,7 @@ def test_whole_numbers_from_python_and_where_no_type_is_known():
         (["env_kwargs.size=1e6", "frame_stack=1e3", "--env", "tests.cli.tasks:Scripted-v0"], "frame_stack"),
     ],
 )
-def test_an_absurd_size_exits_2_with_its_cause(cli, arguments, named):
+def test_a_wrong_count_or_an_absurd_size_exits_2_with_its_cause(cli, arguments, named):
     assert_refused(cli(*TRAIN, *arguments), named)
 
 

@@ -224,6 +224,7 @@ def test_workers_end_with_their_parent_and_put_their_trials_back(cli, how):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Heartbeat of storage")
 def test_a_trial_that_dies_before_its_first_heartbeat_is_retried_and_so_is_its_retry(tmp_path):
     study, storage = open_study(f"sqlite:///{tmp_path}/study.db", "small", grace_period=1)
     seen, deadline = set(), time.monotonic() + 60

@@ -73,10 +73,19 @@ def test_a_pruner_stops_a_trial_before_its_later_seeds():
     assert list(study.trials[0].intermediate_values) == [0, 1, 2]
 
 
-def test_a_stock_algorithms_divergence_is_pruned():
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("rate", "more"),
+    [
+        (1e30, {}),
+        (5e4, {"policy_kwargs": {"net_arch": [64] * 8, "activation_fn": "ReLU"}}),  # finite weights, infinite outputs
+        (20.0, {"env": "Pendulum-v1"}),  # the deviation overflows
+    ],
+)
+def test_a_stock_algorithms_divergence_is_pruned(rate, more):
     study = optuna.create_study()
-    search = {"learning_rate": [1e30]}
-    study.optimize(Objective(**QUICK, algorithm="A2C", default_search=False, search=search), n_trials=1)
+    search = {"learning_rate": [rate]}
+    study.optimize(Objective(QUICK, more, algorithm="A2C", default_search=False, search=search), n_trials=1)
     assert study.trials[0].user_attrs["diverged"]
 
 

@@ -5,6 +5,7 @@ A setting follows its rule in ``RULES``, or else the type of the parameter that 
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from inspect import Parameter
@@ -28,6 +29,7 @@ MAX_WIDTH = 65_536
 MAX_LAYERS = 1_024
 MAX_WEIGHTS = 250_000_000
 _MAX_STEPS = 2**20
+_NUMBER = re.compile(r"[-+]?\.?\d[\d_.,eE+-]*")
 
 
 def _count(low: int = 1, high: int = MAX_COUNT) -> Rule:
@@ -172,6 +174,8 @@ def _check_by_type(name: str, value: Any, parameter: Parameter | None) -> Any:
         return check_bool(name, value)
     if is_word(value, "no", "off", "false") and (bool in kinds or str not in kinds):
         raise UsageError(f"{name} is the text {value!r}, which Python takes for true. Write false, without quotes.")
+    if isinstance(value, str) and kinds and str not in kinds and _NUMBER.fullmatch(value):
+        raise UsageError(f"{name} is the text {value!r}, but takes a number. Write it without quotes or commas.")
     if isinstance(value, bool) or not isinstance(value, Real):
         return value
     if kinds == {float} and isinstance(value, Integral):
