@@ -18,6 +18,7 @@ from sb3_explore.experiments.settings.tables import Table
 from sb3_explore.experiments.settings.values import with_none
 from sb3_explore.lookup import import_object
 
+_FINISHED = "finished_episode"
 _BAD_KEYWORDS = (TypeError, ValueError, AssertionError, LookupError, MemoryError, OverflowError)
 
 
@@ -38,9 +39,8 @@ def make_envs(settings: Settings, step_limit: int | None = None, n_envs: int | N
 
     :param step_limit: for an environment that has none
     """
-    venv: VecEnv = _RequireFinite(
-        DirectVecEnv([partial(_make_env, settings, step_limit)] * (n_envs or settings.n_envs))
-    )
+    venv: VecEnv = DirectVecEnv([partial(_make_env, settings, step_limit)] * (n_envs or settings.n_envs))
+    venv = _RequireFinite(_ReportInStep(venv) if settings.wrappers else venv)
     if settings.frame_stack > 1:
         if not all(isinstance(part, spaces.Box) for part in parts(venv.observation_space)):
             raise UsageError(f"frame_stack needs Box observations, not {venv.observation_space}.")
@@ -118,30 +118,37 @@ class _Monitor(Monitor):
 
 
 class _ReportOnReset(gym.Wrapper):
-    """Reports an episode when the user's wrappers reset the environment beneath them.
+    """Puts the finished episode in the reset's ``info``, when the user's wrappers reset the environment beneath them.
 
     A ``TimeLimit`` ends an episode that the ``Monitor`` cannot see end. ``EpisodicLifeEnv`` signals an end at each lost
-    life, while the game goes on. Only the reset tells the two apart. A ``VecEnv`` resets before it hands out the last
-    step's ``info``, so the episode still gets there in time.
+    life, while the game goes on. Only the reset tells the two apart.
     """
 
     def __init__(self, env: gym.Env, monitor: Monitor) -> None:
         super().__init__(env)
         self._monitor = monitor
-        self._last_info: dict[str, Any] = {}
-
-    def step(self, action: Any) -> Any:
-        *step, info = self.env.step(action)
-        self._last_info = dict(info)
-        self._last_info.pop("episode", None)  # a wrapper's own count
-        return *step, self._last_info
 
     def reset(self, **kwargs: Any) -> Any:
         rewards = self._monitor.rewards
-        result = self.env.reset(**kwargs)
+        observation, info = self.env.reset(**kwargs)
         if self._monitor.rewards is not rewards:  # the Monitor starts a new list when it is reset
-            self._last_info["episode"] = {"r": round(sum(rewards), 6), "l": len(rewards)}
-        return result
+            info = info | {_FINISHED: {"r": round(sum(rewards), 6), "l": len(rewards)}}
+        return observation, info
+
+
+class _ReportInStep(VecEnvWrapper):
+    """Moves what ``_ReportOnReset`` reports into the last step's ``info``, where SB3 looks for an episode."""
+
+    def reset(self) -> Any:
+        return self.venv.reset()
+
+    def step_wait(self) -> Any:
+        observations, rewards, dones, infos = self.venv.step_wait()
+        for index in dones.nonzero()[0]:
+            infos[index].pop("episode", None)  # a wrapper's own count
+            if _FINISHED in (reset_info := self.venv.reset_infos[index]):
+                infos[index]["episode"] = reset_info[_FINISHED]
+        return observations, rewards, dones, infos
 
 
 class _RequireFinite(VecEnvWrapper):
