@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, VecNormalize
 
@@ -16,6 +17,8 @@ Undo: TypeAlias = Callable[[], None]
 
 #: The key in ``info`` of an episode's final observation as it was before ``VecNormalize``.
 ORIGINAL_FINAL = "original_terminal_observation"
+#: The attribute that :func:`replacing_progress` puts on a model meanwhile. Leave it out when saving.
+PROGRESS_OVERRIDE = "_update_current_progress_remaining"
 
 
 def nothing_to_undo() -> None:
@@ -63,6 +66,20 @@ def _step_and_keep_finals(step_wait: Callable[[], Any]) -> Any:
 def monitor_beneath(normalizer: VecNormalize) -> Undo:
     """Put a monitor where it sees the task's own rewards."""
     return _replace(normalizer, "venv", VecMonitor(normalizer.venv))
+
+
+@contextmanager
+def replacing_progress(model: BaseAlgorithm, share_done: Callable[[], float]) -> Iterator[None]:
+    """Have the model's schedules follow ``share_done``, in place of its steps."""
+
+    def update(num_timesteps: int, total_timesteps: int) -> None:
+        model._current_progress_remaining = max(1 - share_done(), 0.0)
+
+    undo = _replace(model, PROGRESS_OVERRIDE, update)
+    try:
+        yield
+    finally:
+        undo()
 
 
 @contextmanager

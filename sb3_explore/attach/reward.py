@@ -191,8 +191,9 @@ class IntrinsicReward:
             for part in [Transitions.concatenate(parts)] if is_small else parts:
                 self.bonus.update(part)
 
-    def hand_over_held_steps(self) -> None:
-        """Give the bonus the steps that :meth:`update` held back, so that they are saved with it."""
+    def prepare_to_save(self) -> None:
+        """Give the bonus the steps that :meth:`update` held back, and replay its notes, so that both can be saved."""
+        self.flush()
         if self._is_holding_back and self.steps_until_update > 0:
             self.update(at_once=True)
 

@@ -25,7 +25,7 @@ class SavedWithModel:
         self.reward = reward
 
     def __bytes__(self) -> bytes:
-        self.reward.hand_over_held_steps()
+        self.reward.prepare_to_save()
         state = {"bonus": snapshot_or_pickle(self.reward.bonus), "payer": self.reward.state_dict()}
         return archive.dumps(state, allow_pickle=True)
 
@@ -64,7 +64,8 @@ def saved_bonus(model: BaseAlgorithm) -> Bonus | None:
 
 def goes_on_from(state: dict[str, Any], bonus: Bonus) -> bool:
     """Tell whether ``bonus`` has the settings of the saved one."""
-    return describe(state["bonus"]["recipe"]) == describe(recipe(bonus))
+    # Made again, it has today's default for any keyword that was added since.
+    return describe(recipe(from_recipe(state["bonus"]["recipe"]))) == describe(recipe(bonus))
 
 
 def _restore_from_model(model: BaseAlgorithm, reward: IntrinsicReward) -> None:

@@ -13,6 +13,7 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 
 from sb3_explore import RND, Bonus, BonusCallback, BonusDQN, CountBonus, DualCriticPPO, UsageError
 from sb3_explore.attach.saving import saved_bonus
+from tests.cli.later_release import add_settings
 from tests.toys import ATTACHED, OWN, envs_for, states, tiny, train, weights
 
 POINTS = np.random.default_rng(0).uniform(-1, 1, (20, 2)).astype(np.float32)
@@ -256,3 +257,9 @@ def test_steps_that_wait_for_a_full_minibatch_are_saved_with_the_bonus(tmp_path)
 def test_a_save_in_the_middle_of_ppos_rollout_takes_no_steps_from_it(tmp_path):
     model = train(DualCriticPPO, RND(batch_size=64), None, 32, [CheckpointCallback(3, tmp_path)])
     assert model.bonus.steps_until_change == 32
+
+
+def test_a_keyword_added_in_a_later_release_does_not_stop_a_callback_from_going_on(path, monkeypatch):
+    train(PPO, CountBonus(1)).save(path)
+    add_settings(monkeypatch)
+    assert saved_bonus(resume(PPO, path, CountBonus(1))).counts.total() == 48
