@@ -15,12 +15,11 @@ from stable_baselines3.common.type_aliases import GymEnv
 from sb3_explore.attach import patches, saving
 from sb3_explore.attach.reward import BonusCoef, IntrinsicReward, check_coefs
 from sb3_explore.attach.wrappers import refuse_wrapped
-from sb3_explore.bonuses.names import BonusLike, make_bonus
+from sb3_explore.bonuses.names import BonusLike, make_bonus, with_keywords
 from sb3_explore.core import Bonus
 from sb3_explore.core.snapshots import from_recipe
 from sb3_explore.errors import UsageError, check_number
 from sb3_explore.files import replacing
-from sb3_explore.lookup import check_keywords
 from sb3_explore.networks.plain import has_replaced_method
 from sb3_explore.networks.threads import one_blas_thread
 
@@ -60,7 +59,7 @@ class BonusAlgorithm(BaseAlgorithm):
             self._take_given_bonus(is_named="bonus" in given)
         elif self.bonus is None:
             self.bonus = saving.saved_bonus(self)
-        self._reward()
+        self._sync_reward()
         if "bonus_coef" in given:
             self.bonus_coef = bonus_coef
 
@@ -74,14 +73,12 @@ class BonusAlgorithm(BaseAlgorithm):
         elif state is None:
             raise UsageError("bonus_kwargs was given, but no bonus.")
         else:
-            saved = state["bonus"]["recipe"]
-            check_keywords(saved["class"], kwargs)
-            self.bonus = from_recipe(saved | {"arguments": saved["arguments"] | kwargs})
-        if state is not None and not saving.goes_on_from(state, self.bonus):
+            self.bonus = from_recipe(with_keywords(state["bonus"]["recipe"], kwargs))
+        if state is not None and not saving.goes_on_from(state, self.bonus, in_full=True):
             self._has_saved_bonus = False
             del vars(self)["bonus_state"]
 
-    def _reward(self) -> IntrinsicReward | None:
+    def _sync_reward(self) -> IntrinsicReward | None:
         """Return the intrinsic reward, brought up to date with attributes that a user may have set."""
         reward = self.intrinsic_reward
         if self.bonus is None:
@@ -105,7 +102,7 @@ class BonusAlgorithm(BaseAlgorithm):
 
     def _recording_reward(self) -> IntrinsicReward | None:
         """Return the intrinsic reward, ready for a rollout."""
-        reward = self._reward() if self._is_watched else self.intrinsic_reward
+        reward = self._sync_reward() if self._is_watched else self.intrinsic_reward
         if reward is not None and (reward.recorder is None or reward.recorder.env is not self.env):
             assert self.env is not None
             reward.start(self.env, self._last_obs)
@@ -123,7 +120,7 @@ class BonusAlgorithm(BaseAlgorithm):
             self.intrinsic_reward.log(self.logger)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        self._reward()  # the user's callbacks may look at the bonus as they are initialised
+        self._sync_reward()  # the user's callbacks may look at the bonus as they are initialised
         before = self._last_obs
         total_timesteps, callback = super()._setup_learn(*args, **kwargs)
         self._start_episodes(was_reset=self._last_obs is not before)
@@ -179,7 +176,7 @@ class BonusAlgorithm(BaseAlgorithm):
         include: Iterable[str] | None = None,
     ) -> None:
         """Save the model with its bonus. If that fails, a file already at ``path`` stays whole."""
-        self._reward()
+        self._sync_reward()
         with open_safely(path, ".zip") as file:
             super().save(file, exclude, include)
 

@@ -21,13 +21,13 @@ from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing, open_safel
 from sb3_explore.algorithms.lookahead import Batch, cut, most_calls
 from sb3_explore.algorithms.policies import DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
 from sb3_explore.algorithms.q_networks import QNetworks, is_greedy
-from sb3_explore.algorithms.replay import ReplaySample, from_sb3, is_plain, sample_plain, store_step
+from sb3_explore.algorithms.replay import ReplaySample, from_sb3, is_stock_buffer, sample_plain, store_step
 from sb3_explore.attach.normalization import observation_normalizer
 from sb3_explore.attach.replay import end_windows, sample_with_windows
 from sb3_explore.attach.reward import BonusCoef
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.core.transitions import take
-from sb3_explore.errors import check_bool, check_integer, choose
+from sb3_explore.errors import UsageError, check_bool, check_integer, choose
 from sb3_explore.features.spaces import rows_at_once
 from sb3_explore.formulas.losses import td_loss, td_targets
 from sb3_explore.networks import FlatNetwork, choose_network
@@ -77,6 +77,8 @@ class BonusDQN(BonusAlgorithm, DQN):
         self.target_update_unit = choose("target_update_unit", self.target_update_unit, ("step", "gradient_step"))
         if self.target_update_unit == "gradient_step":
             self.target_update_interval = check_integer("target_update_interval", self.target_update_interval)
+        if getattr(self.action_space, "start", 0):
+            raise UsageError(f"SB3 numbers actions from 0, so it cannot act in {self.action_space}. Add a wrapper.")
         has_n_steps = self.replay_buffer_kwargs.get("n_steps") == self.n_steps > 1
         if self.replay_buffer_class is NStepReplayBuffer and has_n_steps:
             self.replay_buffer_class = None  # as before saving: SB3 warns that a named class switches n_steps off
@@ -186,7 +188,11 @@ class BonusDQN(BonusAlgorithm, DQN):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        if self._vec_normalize_env is not None or replay_buffer.optimize_memory_usage or not is_plain(replay_buffer):
+        if (
+            self._vec_normalize_env is not None
+            or replay_buffer.optimize_memory_usage
+            or not is_stock_buffer(replay_buffer)
+        ):
             super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
             return
         store_step(replay_buffer, self._last_obs, buffer_action, reward, new_obs, dones, infos)
@@ -194,8 +200,7 @@ class BonusDQN(BonusAlgorithm, DQN):
 
     def _on_step(self) -> None:
         self._n_calls += 1
-        interval = self.target_update_interval // self.n_envs or 1
-        if self._n_calls % interval == 0 and self.target_update_unit == "step":
+        if self._n_calls % self._calls_between_target_updates() == 0 and self.target_update_unit == "step":
             self._update_target()
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
         if self._is_watched:
@@ -204,6 +209,9 @@ class BonusDQN(BonusAlgorithm, DQN):
     def _log(self) -> None:
         super()._log()
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    def _calls_between_target_updates(self) -> int:
+        return self.target_update_interval // self.n_envs or 1
 
     def _update_target(self) -> None:
         if self._is_watched:
@@ -218,8 +226,8 @@ class BonusDQN(BonusAlgorithm, DQN):
     def _sample(self, size: int) -> ReplaySample:
         """Return rows of replay, with reward_coef·r + bonus_coef·ξ as their rewards."""
         buffer, normalizer = self.replay_buffer, self._vec_normalize_env
-        reward = self._reward() if self._is_watched else self.intrinsic_reward
-        if is_plain(buffer):
+        reward = self._sync_reward() if self._is_watched else self.intrinsic_reward
+        if is_stock_buffer(buffer):
             sample, windows = sample_plain(buffer, size, self.gamma, normalizer)
         elif reward is None:
             sample = from_sb3(buffer.sample(size, env=normalizer), self.gamma)
@@ -246,7 +254,7 @@ class BonusDQN(BonusAlgorithm, DQN):
 
     def _steps_with_fixed_targets(self, batch_size: int) -> int:
         """Return how many of the next gradient steps can have their targets worked out together."""
-        if self.double_q or not is_plain(self.replay_buffer):
+        if self.double_q or not is_stock_buffer(self.replay_buffer):
             return 1
         most = self._backends.rows_at_once // batch_size or 1
         if self.target_update_unit == "step":
@@ -259,7 +267,7 @@ class BonusDQN(BonusAlgorithm, DQN):
         has_moving_parts = self._vec_normalize_env or callable(self.bonus_coef) or self.optimize_memory_usage
         if has_moving_parts or unit is not TrainFrequencyUnit.STEP or self.target_update_unit != "step":
             return 1
-        interval = self.target_update_interval // self.n_envs or 1
+        interval = self._calls_between_target_updates()
         calls = min(self._steps_with_fixed_targets(size), math.ceil((interval - self._n_calls % interval) / frequency))
         calls = min(calls, most_calls(self.replay_buffer, frequency))
         if self.intrinsic_reward is not None:
@@ -270,7 +278,7 @@ class BonusDQN(BonusAlgorithm, DQN):
         networks, buffer = self._backends, self.replay_buffer
         if type(networks.online) is not FlatNetwork or type(networks.target) is not FlatNetwork:
             return self._prepare(size)
-        conditions: Any = size
+        conditions: tuple[Any, ...] = (size,)
         if self._is_watched:
             settings = self.bonus, self.bonus_coef, self.reward_coef, self.gamma, self.double_q
             conditions = size, buffer, networks.online, networks.target.weight_bytes(), settings

@@ -1,7 +1,12 @@
 """PPO with a second critic for the bonus."""
 
+import base64
 import io
+import json
+import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,7 +17,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.save_util import load_from_zip_file, open_path
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
@@ -96,7 +101,7 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         self._update_bonus_critic()
         saved = vars(self).pop("bonus_critic_state", None)
         if saved is not None:
-            self._load_bonus_critic(**archive.loads(saved, "The bonus critic in this model"))
+            self._load_bonus_critic(**_decoded(saved))
 
     def _update_bonus_critic(self, has_own_extractor: bool = False) -> BonusCritic | None:
         """Return the bonus's critic, made now if the bonus is new to this model; or None if there is no bonus."""
@@ -239,7 +244,8 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         last_values: th.Tensor,
     ) -> None:
         buffer, dones = self.rollout_buffer, self._last_episode_starts
-        if reward is not None and self.bonus_critic is not None:
+        # A callback may have taken the bonus away, or replaced it.
+        if reward is not None and reward.bonus is self.bonus and self.bonus_critic is not None:
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)  # as SB3 is about to
             coef_before = reward.scale.coef
             intrinsic = reward.compute_rollout(task_rewards, self._current_progress_remaining).intrinsic
@@ -283,7 +289,7 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "bonus_critic", "_has_bonus_critic"]
+        return [*super()._excluded_save_params(), "bonus_critic"]
 
     def save(
         self,
@@ -292,14 +298,24 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         include: Iterable[str] | None = None,
     ) -> None:
         """Save the model with its bonus. The bonus critic goes among the plain data, so stock PPO can load the rest."""
-        self._reward()
-        if (critic := self._update_bonus_critic()) is not None:
-            state = {"weights": critic.state_dict(), "optimizer": critic.optimizer.state_dict()}
-            vars(self)["bonus_critic_state"] = archive.dumps(state)
+        self._sync_reward()
+        if (state := self._bonus_critic_state()) is not None:
+            vars(self)["bonus_critic_state"] = base64.b64encode(archive.dumps(state)).decode()
         try:
             super().save(path, exclude, include)
         finally:
             vars(self).pop("bonus_critic_state", None)
+
+    def _bonus_critic_state(self) -> dict[str, Any] | None:
+        if (critic := self._update_bonus_critic()) is None:
+            return None
+        return {"weights": critic.state_dict(), "optimizer": critic.optimizer.state_dict()}
+
+    def get_parameters(self) -> dict[str, Any]:
+        """Return stock PPO's entries. The bonus critic goes along as an attribute, which stock PPO does not see."""
+        parameters = OrderedDict(super().get_parameters())
+        vars(parameters)["bonus_critic"] = self._bonus_critic_state()
+        return parameters
 
     def _load_bonus_critic(self, weights: dict[str, Any], optimizer: dict[str, Any] | None) -> None:
         if self._has_saved_bonus and self.bonus is not None:
@@ -312,15 +328,32 @@ class DualCriticPPO(BonusAlgorithm, PPO):
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
-        """Load the policy and its optimiser, from a ``DualCriticPPO`` or a stock PPO."""
-        is_dict = isinstance(load_path_or_dict, dict)
-        params = dict(load_path_or_dict if is_dict else load_from_zip_file(load_path_or_dict, False, device=device)[1])
-        critic_weights, critic_optimizer = params.pop("bonus_critic", None), None
+        """Load the networks and their optimisers, from a ``DualCriticPPO`` or a stock PPO."""
+        if isinstance(load_path_or_dict, dict):
+            params, critic = dict(load_path_or_dict), getattr(load_path_or_dict, "bonus_critic", None)
+        else:
+            params = load_from_zip_file(load_path_or_dict, load_data=False, device=device)[1]
+            critic = _bonus_critic_in_zip(load_path_or_dict)
+        critic_optimizer = None
         if any("network" in group for group in params.get("policy.optimizer", {}).get("param_groups", ())):
             numbers = {parameter: number for number, parameter in enumerate(self.policy.parameters())}
             indices = {name: [numbers[p] for p in own] for name, own in parameters_by_network(self.policy).items()}
             split = migrations.split_ppo_optimizer(params["policy.optimizer"], indices)
             params["policy.optimizer"], critic_optimizer = split
+        if "bonus_critic" in params:  # as in format 1
+            critic = {"weights": params.pop("bonus_critic"), "optimizer": critic_optimizer}
         super().set_parameters(params, exact_match, device)
-        if critic_weights is not None:
-            self._load_bonus_critic(critic_weights, critic_optimizer)
+        if critic is not None:
+            self._load_bonus_critic(**critic)
+
+
+def _decoded(bonus_critic_state: str) -> dict[str, Any]:
+    return archive.loads(base64.b64decode(bonus_critic_state), "The bonus critic in this model")
+
+
+def _bonus_critic_in_zip(path: Any) -> dict[str, Any] | None:
+    """Read the critic alone, since ``set_parameters`` unpickles nothing."""
+    with nullcontext(path) if hasattr(path, "read") else open_path(path, "r", suffix="zip") as file:
+        contents = zipfile.ZipFile(file)
+        data = json.loads(contents.read("data")) if "data" in contents.namelist() else {}
+    return _decoded(data["bonus_critic_state"]) if "bonus_critic_state" in data else None

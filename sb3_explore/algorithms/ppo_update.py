@@ -45,7 +45,9 @@ def run_epochs(
             seen["value_loss"].append(of_critic.value)
             bonus_gradient = None
             if bonus_values is not None:
-                bonus_loss, bonus_gradient = value_loss(bonus_values, bonus_returns, model.vf_coef)
+                # A bonus that came in the middle of the rollout has no returns yet.
+                targets = bonus_values if buffer.bonus_returns is None else bonus_returns
+                bonus_loss, bonus_gradient = value_loss(bonus_values, targets, model.vf_coef)
                 seen["bonus_value_loss"].append(bonus_loss)
             if is_past_target_kl := model.target_kl is not None and _approx_kl(ratios) > 1.5 * model.target_kl:
                 break

@@ -24,7 +24,7 @@ class ReplaySample(NamedTuple):
     discounts: np.ndarray
 
 
-def is_plain(buffer: ReplayBuffer) -> bool:
+def is_stock_buffer(buffer: ReplayBuffer) -> bool:
     """Tell whether this is one of SB3's uniform buffers, with none of its methods replaced."""
     own = vars(buffer)
     return replay.draws_uniformly(buffer) and not ("add" in own or "sample" in own or "_get_samples" in own)

@@ -14,7 +14,8 @@ from stable_baselines3.common.vec_env import VecMonitor, subproc_vec_env
 from sb3_explore.errors import UsageError
 
 _MONITORS = (Monitor, VecMonitor, gym.wrappers.RecordEpisodeStatistics, gym.wrappers.vector.RecordEpisodeStatistics)
-_METHODS = ("reset", "_setup_learn", "collect_rollouts", "on_step", "on_training_start", "on_training_end")
+_METHODS: tuple[str, ...] = ("reset", "_setup_learn", "collect_rollouts", "init_callback", "on_step")
+_METHODS += ("on_training_start", "on_training_end", "on_rollout_start", "on_rollout_end")
 
 
 def _callers() -> Iterator[Any]:
@@ -28,18 +29,22 @@ def _callers() -> Iterator[Any]:
             yield frame.f_locals.get("self")
 
 
-def check_callers(is_replay_allowed: bool, has_outer_monitor: bool = False) -> Any:
+def check_callers(is_replay_allowed: bool, has_outer_monitor: bool = False) -> "CheckOnArrival | None":
     """Raise if whoever resets a wrapper would get a wrong result from it.
 
-    :return: the model that trains on the wrapper, if one is found; or in a worker process, a :class:`CheckOnArrival`
+    :return: in a worker process, what finishes the check in the main one
     """
-    learner = None
+    caller = None
     for caller in _callers():
         if caller is subproc_vec_env:
             return CheckOnArrival(is_replay_allowed, has_outer_monitor)
         has_outer_monitor = has_outer_monitor or isinstance(caller, _MONITORS)
+        if isinstance(caller, gym.wrappers.TimeLimit):
+            raise UsageError(
+                "The episodes that a TimeLimit around BonusWrapper ends would be missing from the log. "
+                "Use BonusWrapper(TimeLimit(env, ...), ...), or gym.make(..., max_episode_steps=...)."
+            )
         if isinstance(caller, BaseAlgorithm | BaseCallback):  # a callback's environment is for evaluation
-            learner = caller if isinstance(caller, BaseAlgorithm) else None
             break
     if has_outer_monitor:
         raise UsageError(
@@ -47,12 +52,12 @@ def check_callers(is_replay_allowed: bool, has_outer_monitor: bool = False) -> A
             "Use make_vec_env(..., wrapper_class=BonusWrapper) or VecBonusWrapper(make_vec_env(...)), "
             "which put the monitor beneath the wrapper."
         )
-    if isinstance(learner, OffPolicyAlgorithm) and not is_replay_allowed:
+    if isinstance(caller, OffPolicyAlgorithm) and not is_replay_allowed:
         raise UsageError(
-            f"{type(learner).__name__} would store a wrapper's bonus in replay, and train on it after the state has "
+            f"{type(caller).__name__} would store a wrapper's bonus in replay, and train on it after the state has "
             "become familiar. Remove the wrapper, and use learn(callback=BonusCallback(bonus)) or BonusDQN."
         )
-    return learner
+    return None
 
 
 class CheckOnArrival:

@@ -7,6 +7,8 @@ The notes are plain attributes of the buffer, so that ``save_replay_buffer`` car
 - ``final_observations``: by (row, environment), where the buffer's own is clipped, overwritten or missing.
 """
 
+from itertools import product
+
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
@@ -43,26 +45,26 @@ class ReplayNotes:
     def _has_factors(self) -> bool:
         """Tell whether this bonus gave the factors, and no row has been added without one."""
         settings, end = self._notes.get("episodic_source", (self._settings, self.buffer.pos))
-        # A step is noted just before it is stored, and training may have stopped in between.
-        is_up_to_date = (end - self.buffer.pos) % self.buffer.buffer_size <= 1
+        # A step is noted just before it is stored, and training may have stopped in between. A buffer with an add of
+        # its own may store more than it is given.
+        is_up_to_date = (end - self.buffer.pos) % self.buffer.buffer_size <= 1 or _has_own_add(self.buffer)
         return "episodic_factors" in self._notes and settings == self._settings and is_up_to_date
 
-    def add(self, first_row: int, recorded: Recorded) -> None:
-        """Note steps that the buffer holds, or is about to hold, from ``first_row`` on."""
-        steps, n_envs, size = recorded.steps, self.buffer.n_envs, self.buffer.rewards.size
-        places = range(first_row * n_envs, first_row * n_envs + len(steps))
+    def add(self, rows: list[int], recorded: Recorded) -> None:
+        """Note steps that the buffer holds, or is about to hold, in these rows."""
+        steps, n_envs = recorded.steps, self.buffer.n_envs
         if steps.episodic_factors is not None:
-            self._notes["episodic_factors"].put(
-                np.arange(places.start, places.stop), steps.episodic_factors, mode="wrap"
+            self._notes["episodic_factors"][rows[0] if len(rows) == 1 else rows] = steps.episodic_factors.reshape(
+                -1, n_envs
             )
-            self._notes["episodic_source"] = (self._settings, places.stop % size // n_envs)
+            self._notes["episodic_source"] = (self._settings, (rows[-1] + 1) % self.buffer.buffer_size)
         if finals := self._notes.get("final_observations"):
-            for place in places:
-                finals.pop(divmod(place % size, n_envs), None)
-        for row, is_known in recorded.ends.items():
+            for place in product(rows, range(n_envs)):
+                finals.pop(place, None)
+        for index, is_known in recorded.ends.items():
             if self._keeps_every_final or not is_known:
                 finals = self._notes.setdefault("final_observations", {})
-                finals[divmod(places[row] % size, n_envs)] = take(steps.next_observations, [row])
+                finals[rows[index // n_envs], index % n_envs] = take(steps.next_observations, [index])
 
 
 def _factors_of_stored_rows(buffer: ReplayBuffer, memory: EpisodeMemory) -> np.ndarray:
@@ -81,3 +83,7 @@ def _factors_of_stored_rows(buffer: ReplayBuffer, memory: EpisodeMemory) -> np.n
         dones = (buffer.dones.take(part) > 0) | rows_differ(steps.next_observations, starts)
         factors.put(part, memory.visit_all(steps, dones.reshape(-1, n_envs), starts))
     return factors
+
+
+def _has_own_add(buffer: ReplayBuffer) -> bool:
+    return not type(buffer).add.__module__.startswith("stable_baselines3.")

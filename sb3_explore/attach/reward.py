@@ -54,7 +54,7 @@ class IntrinsicReward:
         self.coef: float | None = None
         self.recorder: Recorder | None = None
         self._notes: ReplayNotes | None = None
-        self._first_row = 0  # in replay, of the steps that the recorder holds
+        self._replay_rows: list[int] = []  # of the steps that the recorder holds
         self._parts: list[Transitions] = []  # the steps that the bonus has yet to learn from
         self._rows = self._rows_in_a_part = 0
         self._is_holding_back = False
@@ -95,8 +95,8 @@ class IntrinsicReward:
         assert recorder is not None
         require_finite_rewards(sum(values))
         waiting = recorder.record(actions, new_obs, ends, infos)
-        if waiting == 1 and self._notes is not None:
-            self._first_row = self._notes.buffer.pos
+        if self._notes is not None:
+            self._replay_rows.append(self._notes.buffer.pos)
         self._rows += len(values)
         if self.bonus_coef is None and self.training:
             self._unseen_rewards.append(values)
@@ -104,7 +104,10 @@ class IntrinsicReward:
                 # Normalised rewards drift smoothly at first, as dense ones do.
                 own = values if self._normalizer is None else self._normalizer.get_original_reward().tolist()
                 limits = (info.get("TimeLimit.truncated", False) for info in infos)
-                self.scale.see_outcomes(own, [end and not limit for end, limit in zip(ends, limits, strict=True)])
+                terminated = [end and not limit for end, limit in zip(ends, limits, strict=True)]
+                if max(values) > 0:
+                    self._see_rewards()  # the scale must have seen a goal's reward before it hears of the end
+                self.scale.see_outcomes(own, terminated)
         if waiting * len(values) >= self._rows_in_a_part:
             self.flush()
 
@@ -114,7 +117,8 @@ class IntrinsicReward:
             recorded = self.recorder.take()
             self._parts.append(recorded.steps)
             if self._notes is not None:
-                self._notes.add(self._first_row, recorded)
+                self._notes.add(self._replay_rows, recorded)
+                self._replay_rows = []
 
     def compute_rollout(self, rewards: np.ndarray, progress_remaining: float = 1.0) -> Rewards:
         """Return the streams of the steps recorded since the last update, in the shape of the task's ``rewards``."""
@@ -128,9 +132,11 @@ class IntrinsicReward:
     ) -> Rewards:
         """Return the streams of sampled rows, whose task ``rewards`` these are, with the bonus as it is now."""
         self.follow(buffer)
-        if self.recorder is not None and (unnoted := len(self.recorder) * buffer.n_envs):
-            ages = (windows.places - self._first_row * buffer.n_envs) % buffer.rewards.size
-            if ages[ages.argmin()] < unnoted:
+        if self._replay_rows:
+            first, last = self._replay_rows[0], self._replay_rows[-1]
+            span = max((last - first) % buffer.buffer_size + 1, len(self._replay_rows))
+            ages = (windows.places - first * buffer.n_envs) % buffer.rewards.size
+            if ages[ages.argmin()] < span * buffer.n_envs:
                 self.flush()
         if self.bonus_coef is None and not replay.draws_uniformly(buffer):
             self.scale.see_best_reward(float(rewards.max()))  # HER's agent reaches goals in hindsight first

@@ -4,6 +4,7 @@ It travels as bytes in the model's ``bonus_state`` attribute, so the zip opens w
 """
 
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -62,10 +63,17 @@ def saved_bonus(model: BaseAlgorithm) -> Bonus | None:
     return restore(from_recipe(state["bonus"]["recipe"]), state["bonus"]).to(model.device)
 
 
-def goes_on_from(state: dict[str, Any], bonus: Bonus) -> bool:
-    """Tell whether ``bonus`` has the settings of the saved one."""
+def goes_on_from(state: dict[str, Any], bonus: Bonus, in_full: bool = False) -> bool:
+    """Tell whether ``bonus`` has the settings of the saved one.
+
+    :param in_full: also tell apart whatever restoring the saved one would overwrite, such as an encoder's weights
+    """
+    saved = state["bonus"]
+    spell = partial(describe, in_full=in_full)
+    if in_full and "whole" in saved:
+        spell = partial(spell, free=())
     # Made again, it has today's default for any keyword that was added since.
-    return describe(recipe(from_recipe(state["bonus"]["recipe"]))) == describe(recipe(bonus))
+    return spell(recipe(from_recipe(saved["recipe"]))) == spell(recipe(bonus))
 
 
 def _restore_from_model(model: BaseAlgorithm, reward: IntrinsicReward) -> None:

@@ -74,8 +74,12 @@ class AutoScale:
 
     def see_outcomes(self, rewards: list[float], terminated: list[bool]) -> None:
         """Take in one step, with the environment's own rewards. Once ``kind`` is known, only episodes' ends matter."""
-        endings = (reward for reward, is_end in zip(rewards, terminated, strict=True) if is_end)
-        self._best_ending = max(self._best_ending, *endings, -math.inf)
+        for env, (reward, is_end) in enumerate(zip(rewards, terminated, strict=True)):
+            if is_end:
+                self._best_ending = max(self._best_ending, reward)
+            # A step's delay puts off this goal's reward alone, however soon the next episode reaches another.
+            if is_end and reward > 0 and env < len(self._traces):
+                self._traces[env] = 0.0
         self._has_varied = self._has_varied or (self.kind is not None and set(rewards) != {self._usual_reward})
         if self.kind is None:
             self._first_steps.append((rewards, terminated))

@@ -47,7 +47,7 @@ class _HoldsBonus:
         self.training = check_bool("training", training)
         self._allow_replay = check_bool("allow_replay", allow_replay)
 
-    def _check_callers(self) -> Any:
+    def _check_callers(self) -> CheckOnArrival | None:
         # A frozen bonus never changes, so what replay stores stays right.
         return check_callers(self._allow_replay or not self.training)
 
@@ -130,7 +130,7 @@ class BonusWrapper(_HoldsBonus, gym.Wrapper, gym.utils.RecordConstructorArgs):
             self.intrinsic_reward.start(self.env, as_row(observation))
         else:
             recorder.restart(as_row(observation))
-        return observation, info | {"bonus_wrapper": found} if isinstance(found, CheckOnArrival) else info
+        return observation, info if found is None else info | {"bonus_wrapper": found}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -191,6 +191,8 @@ class VecBonusWrapper(_HoldsBonus, VecEnvWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
+        if True in dones.tolist():  # a learner may have taken over with no reset
+            self._check_callers()
         totals = _step_rewards(self, self._actions, observations, rewards, dones, infos)
         return observations, totals.astype(np.float32), dones, infos
 

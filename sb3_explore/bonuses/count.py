@@ -36,10 +36,13 @@ class CountBonus(CountingBonus):
     def build(self) -> None:
         super().build()
         self._selection = Selection(self.observation_space, self.select)
-        self._cells = Cells(list(self._selection.spaces.values()), self.bins, self.bounds)
+        self._cells = self._make_cells()
         if self.on == "state_action":
             self._action_cells = Cells([self.action_space], int(np.max(self.bins)))
             self._action_cells.reads_codes = False
+
+    def _make_cells(self) -> Cells:
+        return Cells(list(self._selection.spaces.values()), self.bins, self.bounds)
 
     def keys(self, batch: Transitions) -> list[int]:
         keys = self._cells(self._selection(states(batch, self.on)))
@@ -52,4 +55,5 @@ class CountBonus(CountingBonus):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
+        self._cells = self._make_cells()
         self._cells.reads_codes = state.get("reads_codes", False)

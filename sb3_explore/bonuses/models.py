@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch as th
@@ -76,7 +76,7 @@ def _own_extractor(inputs: Inputs) -> Any:
     extractor, twin = deepcopy(inputs.make_extractor()), inputs.make_extractor()
     for layer, of_twin in zip(extractor.modules(), twin.modules(), strict=True):
         # Weights that come out the same twice were given or loaded, and not drawn.
-        if isinstance(layer, nn.Linear | nn.Conv2d) and not th.equal(layer.weight, of_twin.get_parameter("weight")):
+        if isinstance(layer, nn.Linear | nn.Conv2d) and not th.equal(layer.weight, cast(nn.Linear, of_twin).weight):
             _initialize(layer)
     return extractor
 

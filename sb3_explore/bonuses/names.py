@@ -1,6 +1,7 @@
 """Making a bonus from its name."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any, TypeAlias
 
 from sb3_explore.bonuses.coin_flip import CoinFlip
@@ -15,7 +16,7 @@ from sb3_explore.bonuses.re3 import RE3
 from sb3_explore.bonuses.ride import RIDE
 from sb3_explore.bonuses.rnd import RND
 from sb3_explore.bonuses.simhash import SimHash
-from sb3_explore.core import Bonus
+from sb3_explore.core import Bonus, Product
 from sb3_explore.errors import UsageError, unknown
 from sb3_explore.lookup import check_keywords, import_object
 
@@ -85,3 +86,25 @@ def make_bonus(bonus: BonusLike, bonus_kwargs: Mapping[str, Any] | None = None) 
         raise UsageError(f"The bonus {bonus.__name__} lacks {', '.join(missing)}.")
     check_keywords(bonus, kwargs)
     return bonus(**kwargs)
+
+
+def with_keywords(recipe: dict[str, Any], bonus_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a saved bonus's recipe with these keywords, given as :func:`make_bonus` takes them."""
+    recipe = deepcopy(recipe)
+    if recipe["class"] is not Product:
+        changes = [(recipe, bonus_kwargs)]
+    else:
+        factors = {_NAMES.get(_folded(cls := part["class"].__name__), cls): part for part in _factors(recipe)}
+        for key in bonus_kwargs.keys() - factors.keys():
+            raise unknown("factor in bonus_kwargs", key, factors)
+        changes = [(factors[name], kwargs) for name, kwargs in bonus_kwargs.items()]
+    for part, kwargs in changes:
+        check_keywords(part["class"], kwargs)
+        part["arguments"].update(kwargs)
+    return recipe
+
+
+def _factors(recipe: dict[str, Any]) -> list[dict[str, Any]]:
+    if recipe["class"] is not Product:
+        return [recipe]
+    return [factor for part in recipe["arguments"].values() for factor in _factors(part["recipe"])]

@@ -3,10 +3,14 @@
 import inspect
 import io
 import os
+import zlib
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
+from torch import nn
 
 from sb3_explore.core import archive
 from sb3_explore.core.bonus import Bonus
@@ -60,22 +64,31 @@ def from_recipe(saved: dict[str, Any]) -> Bonus:
     return cls(*call.args[1:], **call.kwargs)
 
 
-def describe(value: Any) -> str:
-    """Spell out a recipe so that equal settings read alike, in any process."""
+def describe(value: Any, in_full: bool = False, free: Sequence[str] = _FREE_TO_CHANGE) -> str:
+    """Spell out a recipe so that equal settings read alike, in any process.
+
+    :param in_full: tell functions apart by their code and modules by their weights, and not by their type alone
+    :param free: the settings to leave out
+    """
+    again = partial(describe, in_full=in_full, free=free)
     if isinstance(value, dict) and "class" in value and "arguments" in value:
-        settings = {name: item for name, item in value["arguments"].items() if name not in _FREE_TO_CHANGE}
-        return f"{value['class'].__name__}({describe(settings)})"
+        return f"{value['class'].__name__}({again({k: x for k, x in value['arguments'].items() if k not in free})})"
     if isinstance(value, dict):
-        return ", ".join(f"{name}={describe(item)}" for name, item in sorted(value.items(), key=str))
+        return ", ".join(f"{name}={again(item)}" for name, item in sorted(value.items(), key=lambda pair: str(pair[0])))
+    if in_full and isinstance(value, nn.Module):
+        checksums = [zlib.crc32(tensor.numpy(force=True).tobytes()) for tensor in value.state_dict().values()]
+        return f"{type(value).__name__}{checksums}"
+    if in_full and inspect.isfunction(value):
+        return again([value.__qualname__, value.__code__.co_names, value.__code__.co_consts])
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple | range):
-        return f"[{', '.join(map(describe, value))}]"
+        return f"[{', '.join(map(again, value))}]"
     if isinstance(value, float):
         return f"{value:.12g}"
     if value is None or isinstance(value, int | str):
         return repr(value)
-    return value.__name__ if inspect.isclass(value) else type(value).__name__
+    return getattr(value if in_full or inspect.isclass(value) else None, "__name__", type(value).__name__)
 
 
 def snapshot(bonus: Bonus) -> dict[str, Any]:

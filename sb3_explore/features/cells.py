@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_explore.errors import UsageError, check_integer
-from sb3_explore.features.spaces import finite_bounds, flat_size, holds_codes, is_bytes, is_code_grid
+from sb3_explore.features.spaces import LARGEST_CODE, finite_bounds, flat_size, is_code_grid, may_hold_codes
 
 # A dimension with no bounds is cut evenly in asinh(x), with `bins` cells to this span: about −3.6 to 3.6.
 _UNBOUNDED_SPAN = 4.0
@@ -19,7 +19,7 @@ _VALUES_AT_ONCE = 2**15
 class Cells:
     """Maps rows to the keys of their cells. The grid depends on no data, so a cell never moves.
 
-    Bytes that hold codes are not cut up, since all codes would fall into the lowest bin. Each value is its own cell.
+    Small codes in a large Box would all fall into its lowest bins, so each of them is a cell of its own.
 
     :param parts: the spaces whose product is cut up
     :param bins: cells along each continuous dimension: one number, or one a dimension
@@ -40,19 +40,16 @@ class Cells:
         width[self._unbounded] = _UNBOUNDED_SPAN
         first, last = np.where(bounded, 0, -(2.0**62)), np.where(bounded, counts - 1, 2.0**62)
         self._axes = tuple(axis[None] for axis in (low, counts, width, first, last))
-        # A picture's pixels are all cut alike, so a table of 256 entries does the work.
-        is_uniform = len(parts) == 1 and not len(self._unbounded) and not any(map(np.ptp, self._axes))
-        self._bin_of_byte = self._coordinates(np.arange(256.0)[:, None], slice(1)).ravel() if is_uniform else None
         self._is_unbounded = (continuous & ~bounded)[None]
         self._multipliers = _scrambled_odd_numbers(len(low))
-        ends = np.cumsum([flat_size(part) for part in parts]).tolist()
-        self._byte_columns = {
-            index: slice(end - flat_size(part), end)
-            for index, (part, end) in enumerate(zip(parts, ends, strict=True))
-            if bounds is None and is_bytes(part) and not is_code_grid(part)
-        }
+        in_grids = np.concatenate([np.full(flat_size(part), bounds is None and may_hold_codes(part)) for part in parts])
+        hides_codes = in_grids & bounded & (counts > 1) & (width > counts)
+        self._hides_codes = hides_codes[None] if hides_codes.any() else None
         self.reads_codes = True
         self._rows_at_once = max(1, _VALUES_AT_ONCE // len(low))
+        # A picture's pixels are all cut alike, so a table of 256 entries does the work.
+        self._is_uniform = len(parts) == 1 and not len(self._unbounded) and not any(map(np.ptp, self._axes))
+        self._cells_of_bytes: np.ndarray | None = None
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[int]:
         """Return one 64-bit key a row: a hash of the cell's coordinates, so that no table spans the grid."""
@@ -65,18 +62,21 @@ class Cells:
         return keys
 
     def _keys(self, arrays: list[np.ndarray]) -> list[int]:
-        if self._bin_of_byte is not None and arrays[0].dtype == np.uint8:
-            coordinates = self._bin_of_byte.take(arrays[0])
+        if self._is_uniform and arrays[0].dtype == np.uint8:
+            if self._cells_of_bytes is None:
+                self._cells_of_bytes = self._coordinates(np.arange(256.0)[:, None], slice(1)).ravel()
+            coordinates = self._cells_of_bytes.take(arrays[0])
         else:
             values = arrays[0].astype(float) if len(arrays) == 1 else np.concatenate(arrays, axis=1, dtype=float)
             coordinates = self._coordinates(values)
-        for index, columns in self._byte_columns.items() if self.reads_codes else ():
-            if True in (rows := holds_codes(arrays[index])).tolist():
-                coordinates[rows, columns] = -1 - arrays[index][rows].astype(np.int64)  # below zero, where no bin lies
         return coordinates.dot(self._multipliers).tolist()
 
     def _coordinates(self, values: np.ndarray, columns: slice | None = None) -> np.ndarray:
         low, bins, width, first, last = self._axes if columns is None else (axis[:, columns] for axis in self._axes)
+        is_code = None
+        if self._hides_codes is not None and self.reads_codes:
+            codes = np.rint(values.clip(0, LARGEST_CODE))
+            is_code = (codes == values) & self._hides_codes[:, columns or slice(None)]
         if len(self._unbounded):
             np.arcsinh(values, out=values, where=self._is_unbounded)
         # In place, since on a large grid each new array costs more than its arithmetic.
@@ -88,6 +88,8 @@ class Cells:
         np.minimum(values, last, out=values)
         if math.isnan(values.item(values.argmax())):  # argmax finds any NaN
             raise FloatingPointError("The environment returned an observation that holds NaN, which is in no cell.")
+        if is_code is not None:
+            values = np.where(is_code, -1 - codes, values)  # below zero, where no bin lies
         return values.astype(np.int64)
 
     @staticmethod

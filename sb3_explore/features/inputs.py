@@ -16,14 +16,15 @@ from sb3_explore.errors import UsageError
 from sb3_explore.features.moments import Moments
 from sb3_explore.features.preprocessing import OneHot
 from sb3_explore.features.spaces import (
+    LARGEST_CODE,
     Selection,
     categories,
     finite_bounds,
     flat_size,
-    holds_codes,
     is_bytes,
     is_code_grid,
     is_picture,
+    may_hold_codes,
 )
 
 MAX_FLAT_INPUTS = 1_000_000
@@ -39,7 +40,8 @@ class Inputs:
     Bounded values go to [−1, 1], unbounded ones are standardised, discrete ones are one-hot, and pictures get a CNN.
     """
 
-    #: Whether :func:`holds_codes` applies. A bonus that was stored without it has learned on unstretched bytes.
+    #: Whether a grid of nothing but small bytes is stretched.
+    #: A bonus that was stored without this has learned on unstretched bytes.
     reads_codes = False
 
     def __init__(self, selection: Selection) -> None:
@@ -167,7 +169,7 @@ class _Scaled:
         self.unbounded = np.flatnonzero(~bounded)
         self.high = np.where(bounded, np.inf, _STANDARD_LIMIT).astype(np.float32)[None]
         self.low = -self.high
-        self.is_bytes = is_bytes(space)
+        self.may_hold_codes = may_hold_codes(space) and is_bytes(space)
         self.picture_shape = space.shape if is_picture(space) else None
         self.transposed = is_picture(space) and _channels_last(space)
         self.shape = tuple(np.roll(self.picture_shape or (len(low),), int(self.transposed)).tolist())
@@ -178,7 +180,7 @@ def _scale(part: _Scaled, array: np.ndarray, reads_codes: bool) -> np.ndarray:
     array = array.reshape(len(array), part.gain.size)
     values = array.astype(part.centre.dtype)
     values -= part.centre
-    if part.is_bytes and reads_codes and True in (rows := holds_codes(array)).tolist():
+    if part.may_hold_codes and reads_codes and True in (rows := array.max(axis=1) <= LARGEST_CODE).tolist():
         values[rows] += (_CODE_GAIN - 1) * array[rows].astype(values.dtype)
     values *= part.gain
     values = values.astype(np.float32, copy=False)

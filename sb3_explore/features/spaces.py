@@ -16,7 +16,9 @@ Select: TypeAlias = int | str | Sequence[int] | Sequence[str] | Mapping[str, Seq
 # Environments write "no bound" as inf, as the largest float or integer, or as some huge round number.
 _NO_BOUND = 1e9
 _LARGEST_CODE_GRID = 12
-_CODES = 32
+_LEAST_TILES = 16
+#: Whole numbers from 0 up to this one may be codes.
+LARGEST_CODE = 31
 
 
 def finite_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -41,16 +43,13 @@ def is_picture(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and len(space.shape) == 3 and sorted(space.shape)[1] > _LARGEST_CODE_GRID
 
 
-def is_bytes(space: spaces.Space) -> bool:
-    """Tell whether this is a Box of whole numbers from 0 to 255: bounds that environments also give to small codes."""
-    if not isinstance(space, spaces.Box) or space.low.dtype.kind not in "iu":
-        return False
+def may_hold_codes(space: spaces.Space) -> bool:
+    """Tell whether this Box could be a grid of codes. Environments give those far wider bounds than they use."""
+    return isinstance(space, spaces.Box) and flat_size(space) >= _LEAST_TILES
+
+
+def is_bytes(space: spaces.Box) -> bool:
     return bool((space.low == 0).all() and (space.high == 255).all())
-
-
-def holds_codes(rows: np.ndarray) -> np.ndarray:
-    """Tell, for each flat row of bytes, whether they are all so small that they must be codes, and not brightness."""
-    return rows.max(axis=1) < _CODES
 
 
 def flat_size(space: spaces.Space) -> int:

@@ -34,7 +34,7 @@ class AutogradNetwork:
         return th.as_tensor(array, device=self.device)
 
     def predict(self, inputs: Any) -> Any:
-        with th.inference_mode():
+        with th.no_grad():
             return map_arrays(to_numpy, self._function(self.encode(inputs)))
 
     def forward(self, inputs: Any, needs_input_gradients: bool = False) -> Any:

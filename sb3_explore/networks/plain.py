@@ -5,7 +5,7 @@ Torch has no public way to list a module's hooks, so this file reads its tables 
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter, getitem, is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,7 +119,20 @@ def watch_outputs(modules: Sequence[nn.Module]) -> Callable[[], bool]:
     """Watch for a layer or tensor that is replaced, moved or hooked."""
     parts, tensors = [part for module in modules for part in module.modules()], _tensors(modules)
     held = [table for part in parts for table in (part._modules, part._parameters, part._buffers) if table]
-    return _watch([*_hook_tables(parts), *map(vars, parts)], held, lambda: list(map(th.Tensor.data_ptr, tensors)))
+    # Beside its layers, a policy holds objects such as its action distribution.
+    others = [
+        (vars(root), name)
+        for root in modules
+        for name, x in vars(root).items()
+        if hasattr(x, "__dict__") and name[0] != "_"
+    ]
+    owners, names = [owner for owner, _ in others], [name for _, name in others]
+    kept = list(map(getitem, owners, names))
+
+    def look() -> list[Any]:
+        return [*map(th.Tensor.data_ptr, tensors), *map(is_, map(getitem, owners, names), kept)]
+
+    return _watch([*_hook_tables(parts), *map(vars, parts)], held, look)
 
 
 def watch_training(modules: Sequence[nn.Module], optimizers: Sequence[th.optim.Optimizer]) -> Callable[[], bool]:

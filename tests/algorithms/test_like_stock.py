@@ -9,11 +9,13 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.distributions import CategoricalDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
-from sb3_explore import RND, BonusDQN, CountBonus, DualCriticPPO, GridExtractor, make_bonus
+from sb3_explore import RND, BonusDQN, CountBonus, DualCriticPPO, GridExtractor, UsageError, make_bonus
 from sb3_explore.algorithms.actor_critic import FlatActorCritic
 from sb3_explore.bonuses.models import trainable
 from sb3_explore.networks import FlatNetwork
@@ -52,6 +54,9 @@ def new_head(model):
 CHANGES = {
     "new head": new_head,
     "new activation": lambda model: hidden_layers(model).__setitem__(1, nn.Softsign()),
+    "norm after the activation": lambda model: hidden_layers(model).insert(
+        2, nn.LayerNorm(8, elementwise_affine=False)
+    ),
     "hook": lambda model: hidden_layers(model)[0].register_forward_hook(lambda layer, x, y: -3 * y),
     "frozen": lambda model: hidden_layers(model)[0].requires_grad_(False),
     "shrunk": lambda model: hidden_layers(model)[0].weight.data.mul_(0.5),
@@ -224,3 +229,42 @@ def test_a_nan_action_never_reaches_the_environment():
     with pytest.raises(FloatingPointError, match="action that is NaN"):
         model.learn(16)
     assert model.env.get_attr("steps") == [[], []]
+
+
+def test_a_replaced_action_distribution_is_used():
+    class NeverFirst(CategoricalDistribution):
+        def proba_distribution(self, action_logits):
+            return super().proba_distribution(action_logits - th.tensor([1e9, 0, 0]))
+
+    model = train(DualCriticPPO, "counts")
+    model.policy.action_dist = NeverFirst(3)
+    assert model.learn(16).rollout_buffer.actions.min() == 1
+
+
+@pytest.mark.parametrize("algorithm", OWN)
+@pytest.mark.parametrize("bonus", [None, "counts"])
+def test_a_callback_can_change_the_bonus_in_the_middle_of_a_rollout(algorithm, bonus):
+    model = train(algorithm, "rnd", None, 48, [AtStep(3, lambda model: setattr(model, "bonus", bonus))])
+    assert model.bonus is None if bonus is None else model.bonus.counts.total() == 32
+
+
+def test_the_bonus_critic_trains_on_the_features_that_it_is_scored_on():
+    class Magnifying(ActorCriticPolicy):
+        def extract_features(self, obs, features_extractor=None):
+            return super().extract_features(10 * obs, features_extractor)
+
+    model, sizes = tiny(DualCriticPPO, policy=Magnifying, bonus="counts"), []
+    model.bonus_critic.value_net.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].abs().max()))
+    model.learn(16)
+    assert 0.5 < max(sizes) <= 1
+
+
+def test_a_bonus_takes_an_encoder_whose_weights_are_computed():
+    encoder = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 8))
+    bonus = RND(features_extractor_class=Pretrained, features_extractor_kwargs={"encoder": encoder}, batch_size=8)
+    assert train(PPO, bonus).logger.name_to_value["bonus/loss"] > 0
+
+
+def test_dqn_refuses_actions_that_do_not_start_at_zero():
+    with pytest.raises(UsageError, match="from 0"):
+        tiny(BonusDQN, scripted_envs(actions=spaces.Discrete(3, start=-1)))

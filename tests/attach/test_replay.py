@@ -231,3 +231,21 @@ def test_a_full_buffer_is_read_from_its_oldest_row():
     model.train(1, 8)
     # The rows hold steps 10 to 15, then 6 to 9. The oldest episode counts from step 6.
     assert_allclose(model.replay_buffer.episodic_factors.ravel() ** -2, [4, 5, 2, 3, 4, 5, 2, 3, 2, 3], rtol=1e-5)
+
+
+class Twice(ReplayBuffer):
+    def add(self, *args):
+        super().add(*args)
+        super().add(*args)
+
+
+@pytest.mark.parametrize("algorithm", BOTH)
+def test_factors_stay_beside_their_rows_in_a_buffer_that_stores_more_than_it_is_given(algorithm):
+    model, callbacks = attach(
+        algorithm,
+        EpisodicCount(first_visit_only=False),
+        scripted_envs(space=spaces.MultiBinary(2)),
+        replay_buffer_class=Twice,
+    )
+    model.learn(32, callback=callbacks).learn(16, callback=callbacks, reset_num_timesteps=False)
+    assert_allclose(model.replay_buffer.episodic_factors[:48:2], visit_factors(model), rtol=1e-6)

@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 import threading
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -263,3 +264,34 @@ def test_a_keyword_added_in_a_later_release_does_not_stop_a_callback_from_going_
     train(PPO, CountBonus(1)).save(path)
     add_settings(monkeypatch)
     assert saved_bonus(resume(PPO, path, CountBonus(1))).counts.total() == 48
+
+
+class Applies(Minimal):
+    def __init__(self, function, learning_rate=0.1):
+        self.function, self.learning_rate = function, learning_rate
+
+
+def test_load_tells_apart_what_the_saved_bonus_would_overwrite(path):
+    train(BonusDQN, Applies(lambda: 1) * CountBonus(1)).save(path)
+    loaded = [
+        BonusDQN.load(path, bonus=first * CountBonus(1)).bonus.first
+        for first in (Applies(lambda: 1), Applies(lambda: 2), Applies(lambda: 1, learning_rate=0.5))
+    ]
+    assert [(x.steps, x.function(), x.learning_rate) for x in loaded] == [(32, 1, 0.1), (0, 2, 0.1), (0, 1, 0.5)]
+
+
+def test_load_takes_a_products_keywords_by_factor(path):
+    train(BonusDQN, "tabular*rnd").save(path)
+    bonus = BonusDQN.load(path, bonus_kwargs={"rnd": {"learning_rate": 0.5}}).bonus
+    assert (bonus.first.counts.total(), bonus.second.learning_rate) == (32, 0.5)
+    with pytest.raises(UsageError, match="factor in bonus_kwargs 'e3b'"):
+        BonusDQN.load(path, bonus_kwargs={"e3b": {}})
+
+
+def test_set_parameters_moves_the_bonus_critic_too(path):
+    (source := train(DualCriticPPO, "counts")).save(path)
+    for parameters in deepcopy(source.get_parameters()), path.with_suffix(""), io.BytesIO(path.read_bytes()):
+        (model := tiny(DualCriticPPO, bonus="counts", seed=1)).set_parameters(parameters)
+        assert_array_equal(weights(model.bonus_critic), weights(source.bonus_critic))
+    (stock := tiny(PPO, seed=1)).set_parameters(source.get_parameters())
+    assert_array_equal(weights(stock.policy), weights(source.policy))

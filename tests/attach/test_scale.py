@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import Bonus, BonusCallback, BonusDQN, DualCriticPPO, VecBonusWrapper
 from sb3_explore.attach.scale import AutoScale
+from tests.toys import scripted_envs, tiny
 
 
 class Dial(Bonus):
@@ -219,3 +220,9 @@ def test_the_default_does_not_keep_her_from_a_goal():
     settings = {"learning_rate": 2e-3, "train_freq": 1, "target_update_interval": 100, "buffer_size": 5000}
     settings |= {"replay_buffer_class": HerReplayBuffer, "bonus": "noveld", "seed": 0, "device": "cpu"}
     assert bit_flipping_success(BonusDQN("MultiInputPolicy", BitFlippingEnv(10), **settings), 3000) >= 0.8
+
+
+def test_goals_in_quick_succession_do_not_raise_the_bonus():
+    callback = BonusCallback(Dial())
+    tiny(A2C, scripted_envs([[(1, True)]], reward=1.0)).learn(64, callback=callback)
+    assert callback.intrinsic_reward.coef == pytest.approx(0.5 * 0.01)

@@ -12,11 +12,24 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_checker import check_env as sb3_check
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
 
 from sb3_explore import RND, BonusWrapper, CountBonus, EpisodicCount, UsageError, VecBonusWrapper
-from tests.toys import ATTACHED, FORCES, Probe, Scripted, probe_scores, scripted_envs, table, tiny, train, true_steps
+from tests.toys import (
+    ATTACHED,
+    FORCES,
+    AtRolloutEnd,
+    Probe,
+    Scripted,
+    probe_scores,
+    scripted_envs,
+    table,
+    tiny,
+    train,
+    true_steps,
+)
 
 ONE_CELL = spaces.Discrete(1)
 
@@ -218,3 +231,21 @@ def test_closing_the_wrapper_leaves_vec_normalize_as_it_was():
     env.close()
     assert normalizer.venv is base
     assert "step_wait" not in vars(base)
+
+
+def test_a_callback_may_play_a_wrapped_environment_between_rollouts():
+    env = vectorised("counts", env=Scripted(reward=1.0))
+    tiny(DQN).learn(16, callback=(returns := AtRolloutEnd(lambda model: evaluate_policy(model, env, 2)[0])))
+    assert returns.seen == [3.5]
+
+
+def test_an_off_policy_algorithm_is_refused_when_a_frozen_wrapper_starts_to_learn():
+    model = tiny(DQN, env := vectorised("counts", training=False)).learn(8)
+    env.training = True
+    with pytest.raises(UsageError, match="would store"):
+        model.learn(8, reset_num_timesteps=False)
+
+
+def test_a_time_limit_outside_the_wrapper_is_refused():
+    with pytest.raises(UsageError, match=r"BonusWrapper\(TimeLimit"):
+        gym.wrappers.TimeLimit(counted(), 2).reset()

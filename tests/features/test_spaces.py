@@ -179,19 +179,20 @@ def test_bad_selections(space, select, message):
         CountBonus(select=select).setup(space, CHOICES)
 
 
-def moving_marker(shape, dtype=np.uint8):
+def moving_marker(shape, dtype=np.uint8, wall=2):
     """Five grids of small codes, in which one code moves along."""
     grids = np.ones((5, np.prod(shape)), dtype)
-    grids[range(5), range(5)] = 10
+    grids[range(5), range(5)], grids[:, -1] = 3, wall
     return grids.reshape(5, *shape)
 
 
-@pytest.mark.parametrize("bins", [4, 20])
+@pytest.mark.parametrize(("bins", "wall"), [(4, 2), (20, 100)])
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((13, 13, 3), np.uint8), ((3, 50, 50), np.uint8), ((20, 20), np.uint8), ((768,), np.int64)]
+    ("shape", "dtype", "high"),
+    [((13, 13, 3), np.uint8, 255), ((3, 50, 50), np.uint8, 255), ((20, 20), np.float32, 255), ((768,), np.int64, 100)],
 )
-def test_codes_are_told_apart_in_a_grid_of_any_size(shape, dtype, bins):
-    grids, space = moving_marker(shape, dtype), spaces.Box(0, 255, shape, dtype)
+def test_codes_are_told_apart_in_a_grid_of_any_size(shape, dtype, high, bins, wall):
+    grids, space = moving_marker(shape, dtype, wall), spaces.Box(0, high, shape, dtype)
     counts, noveld = CountBonus(bins), NovelD(bins=bins, alpha=0)
     for bonus in counts, noveld:
         bonus.setup(space, CHOICES)
@@ -200,14 +201,24 @@ def test_codes_are_told_apart_in_a_grid_of_any_size(shape, dtype, bins):
     assert (noveld.score(episode(noveld, grids[[0, 1, 2, 1, 3]])) > 0).tolist() == [True, True, False, True]
 
 
-def test_a_picture_is_still_cut_into_bins_and_so_are_bytes_with_bounds():
-    grids = moving_marker((16, 16, 3))
-    for bonus, batch in (CountBonus(), grids + 128), (CountBonus(bounds=(0, 255)), grids):
-        bonus.setup(spaces.Box(0, 255, (16, 16, 3), np.uint8), CHOICES)
-        bonus.update(states(batch))
-        assert len(bonus.counts) == 1
+@pytest.mark.parametrize(
+    ("kwargs", "batch"),
+    [
+        ({}, moving_marker((16, 16, 3)) + 128),
+        ({"bounds": (0, 255)}, moving_marker((16, 16, 3))),
+        ({}, moving_marker((6,))),
+    ],
+    ids=["a picture", "bounds", "a short vector"],
+)
+def test_other_bytes_are_still_cut_into_bins(kwargs, batch):
+    bonus = CountBonus(**kwargs)
+    bonus.setup(spaces.Box(0, 255, batch.shape[1:], np.uint8), CHOICES)
+    bonus.update(states(batch))
+    assert len(bonus.counts) == 1
 
 
-def test_a_network_gets_codes_stretched_and_brightness_as_it_is():
-    inputs = Inputs(Selection(spaces.Box(0, 255, (2,), np.uint8)))
-    assert_allclose(inputs(np.uint8([[0, 10], [0, 255]])), [[-1, 160 / 127.5 - 1], [-1, 1]], atol=1e-6)
+@pytest.mark.parametrize(("size", "stretched"), [(16, 160), (2, 10)])
+def test_a_network_gets_a_grids_codes_stretched_and_other_bytes_as_they_are(size, stretched):
+    inputs = Inputs(Selection(spaces.Box(0, 255, (size,), np.uint8)))
+    rows = np.tile(np.uint8([[0, 10], [10, 255]]), size // 2)
+    assert_allclose(inputs(rows)[:, :2], np.array([[0, stretched], [10, 255]]) / 127.5 - 1, atol=1e-6)

@@ -188,3 +188,14 @@ def test_blas_gets_its_threads_back():
                 pass
             assert threads() <= {1}
         assert threads() == before
+
+
+@pytest.mark.parametrize("first", [nn.ReLU, nn.Tanh, nn.ELU, partial(nn.LayerNorm, 4)])
+@pytest.mark.parametrize("second", [nn.ReLU, nn.Tanh, nn.LeakyReLU, partial(nn.LayerNorm, 4)])
+def test_layers_give_torchs_gradients_in_any_order(first, second):
+    th.manual_seed(0)
+    module = nn.Sequential(nn.Linear(2, 4), first(), second(), nn.Linear(4, 3))
+    (expected,) = th.autograd.grad(module(th.from_numpy(ROWS)).square().sum() / 2, module[0].weight)
+    network = chooser()(module, th.optim.Adam(module.parameters()))
+    network.backward(network.forward(ROWS))
+    assert_allclose(module[0].weight.grad, expected, rtol=1e-3, atol=1e-4)

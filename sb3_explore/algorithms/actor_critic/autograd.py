@@ -35,7 +35,10 @@ class AutogradActorCritic:
             self._groups["bonus_value"] = list(critic.parameters())
             fuse(critic.optimizer)
         # A CNN is most of the work, so the bonus critic takes the features that the policy has just made.
-        self._shared = critic.extractor if critic is not None and critic.features_extractor is None else None
+        is_usual = getattr(policy.extract_features, "__func__", None) is ActorCriticPolicy.extract_features
+        self._shared = (
+            critic.extractor if critic is not None and critic.features_extractor is None and is_usual else None
+        )
 
     def _tensors(self, observations: Observations) -> Any:
         return obs_as_tensor(observations, self._network.device)
