@@ -5,7 +5,7 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ class RunFolder:
         self.path = Path(path)
         self.config = self.path / "config.toml"
         self.episodes = self.path / "episodes.csv"
+        self.coverage = self.path / "coverage.csv"
         self.summary = self.path / "summary.json"
         self.model = self.path / "model.zip"
         self.last = AgentFiles(self.model, self.path / "vecnormalize.pkl")
@@ -70,7 +71,8 @@ class RunFolder:
 
         A run that fails with nothing to keep gives it back, so that the corrected command does not find it taken.
         """
-        files = [self.config, self.episodes, self.summary, *self.last, *self.best, self.checkpoint, *figures]
+        logs = [self.episodes, self.coverage, self.summary]
+        files = [self.config, *logs, *self.last, *self.best, self.checkpoint, *figures]
         with self._refusing_a_bad_path():
             is_new = not self.path.exists()
         try:
@@ -124,6 +126,20 @@ class RunFolder:
             draft.write_text(
                 json.dumps({"format_version": FORMAT_VERSION} | summary, indent=2) + "\n", encoding="utf-8"
             )
+
+    def write_coverage(self, history: Sequence[tuple[int, int]]) -> None:
+        with replacing(self.coverage) as draft:
+            draft.write_bytes("".join(f"{a},{b}\n" for a, b in [("timesteps", "coverage"), *history]).encode())
+
+    def read_coverage(self) -> list[tuple[int, int]]:
+        """Return the steps and the cells visited by then, or nothing for a run from before coverage was logged."""
+        if not self.coverage.exists():
+            return []
+        _, *rows = [row for row in csv.reader(io.StringIO(read_text(self.coverage))) if any(row)] or [[]]
+        try:
+            return [(int(steps), int(cells)) for steps, cells in rows]
+        except ValueError as error:
+            raise UsageError(f"{self.coverage} is damaged: each row should hold two whole numbers.") from error
 
     def read_episodes(self) -> Scoreboard:
         config = self.read_config()

@@ -176,12 +176,14 @@ class _Keeper(BaseCallback):
             raise
         if is_last:
             self._best.finish(agent)
-        summary = summarise(self._learner.settings, self._board, self.model.num_timesteps, self.earlier_budgets)
+        settings, coverage = self._learner.settings, self._figures.count_cells()
+        summary = summarise(settings, self._board, self.model.num_timesteps, coverage.cells, self.earlier_budgets)
         _do_each(
             lambda: agent.write(folder.last),
             lambda: self._best.write(agent),
             self._episodes.catch_up,
             lambda: save_checkpoint(folder, agent, self._board, self._state(is_whole)),
+            lambda: folder.write_coverage(coverage.history) if coverage.cells else None,
             # Without a checkpoint, a summary says that there are results which starting again would overwrite.
             lambda: folder.write_summary(summary) if is_last or self.has_checkpoint else None,
         )

@@ -13,7 +13,9 @@ from sb3_explore.experiments.settings.tables import Table
 _LIBRARIES = ("stable-baselines3", "sb3-contrib", "gymnasium", "torch", "numpy")
 
 
-def summarise(settings: Settings, board: Scoreboard, timesteps: int, earlier_budgets: list[Table]) -> dict[str, Any]:
+def summarise(
+    settings: Settings, board: Scoreboard, timesteps: int, coverage: int, earlier_budgets: list[Table]
+) -> dict[str, Any]:
     score = None
     if registered_id(settings.env) == "MountainCar-v0" and not settings.env_kwargs:
         score = mountain_car_score(board.best_return, len(board), 6000 if settings.algorithm in ON_POLICY else 3000)
@@ -24,6 +26,7 @@ def summarise(settings: Settings, board: Scoreboard, timesteps: int, earlier_bud
         "best_running_length": board.best_length,
         "solved_at_episode": board.solved_at,
         "score": score,
+        "coverage": coverage or None,  # a run from before it was logged has counted nothing
         "earlier_budgets": earlier_budgets,
         "versions": {"sb3-explore": __version__} | {name: version(name) for name in _LIBRARIES},
     }

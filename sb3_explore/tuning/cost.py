@@ -4,19 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_explore.attach.normalization import observation_normalizer, original_space
+from sb3_explore.experiments.coverage import CoverageCallback
 from sb3_explore.experiments.learning import Learner, share_spent
 from sb3_explore.experiments.scores import Scoreboard
 from sb3_explore.experiments.settings import Settings
-from sb3_explore.features.cells import Cells
-from sb3_explore.features.spaces import Selection
 
 #: A run reports this many times, at even shares of its budget.
 REPORTS = 4
 _TIE_BREAKER = 1e-6
-_COVERAGE_BINS, _COVERAGE_EVERY = 20, 8
+_STEPS_BETWEEN_LOOKS = 8
 
 
 def cost(settings: Settings, board: Scoreboard, cells_visited: int) -> float:
@@ -50,22 +47,15 @@ def run_cost(settings: Settings, seed: int, report: Callable[[int, float], None]
     return watch.cost()
 
 
-class _Watch(BaseCallback):
+class _Watch(CoverageCallback):
     def __init__(self, settings: Settings, board: Scoreboard, report: Callable[[int, float], None]) -> None:
         super().__init__()
         self._settings, self._board, self._report = settings, board, report
         self._reported = 0
-        self._visited: set[int] = set()
-
-    def _init_callback(self) -> None:
-        self._selection = Selection(original_space(self.training_env))
-        self._cells = Cells(list(self._selection.spaces.values()), _COVERAGE_BINS)
-        self._normalizer = observation_normalizer(self.training_env)
 
     def _on_step(self) -> bool:
-        if self.n_calls % _COVERAGE_EVERY == 0:
-            observations = self._normalizer.get_original_obs() if self._normalizer else self.locals["new_obs"]
-            self._visited.update(self._cells(self._selection(observations)))
+        super()._on_step()
+        if self.n_calls % _STEPS_BETWEEN_LOOKS == 0:
             spent = share_spent(self._settings, self._board, self.num_timesteps)
             self.report_up_to(min(int(spent * REPORTS), REPORTS - 1))
         return True
@@ -76,4 +66,4 @@ class _Watch(BaseCallback):
             self._report(share, self.cost())
 
     def cost(self) -> float:
-        return cost(self._settings, self._board, len(self._visited))
+        return cost(self._settings, self._board, self.count_cells().cells)

@@ -6,30 +6,29 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, unwrap_vec_wrapper
 
 from sb3_explore.attach import BonusWrapper, VecBonusWrapper
 from sb3_explore.attach.normalization import original_space
-from sb3_explore.attach.recorder import Recorder, taken_actions
+from sb3_explore.attach.recorder import Recorded
 from sb3_explore.attach.saving import saved_bonus
 from sb3_explore.core import Bonus
 from sb3_explore.errors import check_bool, check_integer
+from sb3_explore.experiments.coverage import CoverageCallback
 from sb3_explore.experiments.figures.heatmaps import HeatmapFigure
 from sb3_explore.experiments.figures.live import LiveFigure
 from sb3_explore.experiments.figures.returns import ReturnFigure
 from sb3_explore.experiments.figures.visits import VisitMap
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.scores import Scoreboard
-from sb3_explore.features.spaces import rows_at_once
 
 # After drawing a live frame, train for this many times as long.
 _TRAINING_OVER_DRAWING = 20
 _SECONDS_BETWEEN_EVENTS = 0.1
 
 
-class FigureCallback(BaseCallback):
-    """Draws the returns, and heatmaps of visits and of the bonus, for any algorithm with or without a bonus.
+class FigureCallback(CoverageCallback):
+    """Draws returns, coverage, and heatmaps of visits and of the bonus, for any algorithm with or without a bonus.
 
     A figure that cannot be drawn or written gives a warning, and training goes on.
 
@@ -63,17 +62,18 @@ class FigureCallback(BaseCallback):
         self.scoreboard = Scoreboard(target_return) if scoreboard is None else scoreboard
         self._visits: VisitMap | None = None
         self._saved_visits: dict[str, Any] | None = None
-        self._recorder: Recorder | None = None
         self._figures: list[LiveFigure] = []
 
     def _init_callback(self) -> None:
         if self._visits is not None:
             return
+        super()._init_callback()
         space, spec = original_space(self.training_env), self.training_env.get_attr("spec", 0)[0]
         self._visits = VisitMap(space, self.dimensions)
         if self._saved_visits is not None:
             self._visits.load_state_dict(self._saved_visits)
-        self._steps_at_once = max(rows_at_once(space) // self.model.n_envs, 1)
+            if "coverage" in self._saved_visits:  # older checkpoints have none
+                self.count_cells().load_state_dict(self._saved_visits["coverage"])
         self.title = self.title or ", ".join([type(self.model).__name__, *([spec.id] if spec else [])])
         if self.labels is None and spec and "MountainCar" in spec.id and space.shape == (2,):
             self.labels = [("position", "velocity")[index] for index in self.dimensions or (0, 1)]
@@ -82,15 +82,16 @@ class FigureCallback(BaseCallback):
 
     def count_visits(self) -> VisitMap:
         """Return the visits up to the latest step."""
-        assert self._visits is not None, "The callback has not been given to a model yet."
-        if self._recorder is not None and len(self._recorder):
-            self._visits.add(self._recorder.take().steps)
+        self.count_cells()
+        assert self._visits is not None
         return self._visits
 
+    def _on_batch(self, recorded: Recorded) -> None:
+        assert self._visits is not None
+        self._visits.add(recorded.steps)
+
     def _on_training_start(self) -> None:
-        self.count_visits()
-        self._recorder = Recorder(self.training_env, self.model._last_obs)
-        self._recorder.open()
+        super()._on_training_start()
         self._saved_at = len(self.scoreboard)
         self._has_windows = False
         with warning_on_failure("Opening the figures"):
@@ -102,19 +103,16 @@ class FigureCallback(BaseCallback):
             figure.close()
         visits = self.count_visits()
         self._figures = [
-            ReturnFigure(self.scoreboard, self.title, live),
+            ReturnFigure(self.scoreboard, self.count_cells(), self.title, live),
             HeatmapFigure(visits, _find_bonus(self.model), self.labels or visits.labels, live),
         ]
         self._has_windows = any(figure.has_window for figure in self._figures)
 
     def _on_step(self) -> bool:
-        seen, board = self.locals, self.scoreboard
-        assert self._recorder is not None
-        self._recorder.record(taken_actions(seen), seen["new_obs"], seen["dones"].tolist(), seen["infos"])
-        if len(self._recorder) >= self._steps_at_once:
-            self.count_visits()
+        super()._on_step()
+        board = self.scoreboard
         if self._records_episodes:
-            for info in seen["infos"]:
+            for info in self.locals["infos"]:
                 if "episode" in info:
                     board.add(info["episode"]["r"], info["episode"]["l"], self.num_timesteps)
         if len(board) // self.save_freq > self._saved_at // self.save_freq:
@@ -157,17 +155,16 @@ class FigureCallback(BaseCallback):
 
     def close(self) -> None:
         """Close any windows, and undo what recording changed on the environment."""
-        if self._recorder is not None:
-            self._recorder.close()
+        super().close()
         for figure in self._figures:
             with warning_on_failure("Closing a figure"):
                 figure.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return self.count_visits().state_dict()
+        return self.count_visits().state_dict() | {"coverage": self.count_cells().state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from these visits. Call it before training starts."""
+        """Go on from these visits and this coverage. Call it before training starts."""
         self._saved_visits = state
 
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.algorithms import EPSILON_GREEDY, algorithm_name
-from sb3_explore.experiments.figures.returns import draw_target, judged_values
+from sb3_explore.experiments.figures.returns import draw_target, judged_values, label_coverage
 from sb3_explore.experiments.folder import RunFolder
 from sb3_explore.experiments.scores import WINDOW, Scoreboard, mean_so_far
 from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, with_defaults
@@ -24,12 +24,18 @@ _NOT_THE_EXPERIMENT = (*NOT_OF_LEARNING, "seed", "figure", "figure_dimensions", 
 
 def compare(paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) -> dict[str, list[Scoreboard]]:
     """Draw the runs in and beneath ``paths`` to the file ``out``, and return them by experiment."""
-    figure = Figure(figsize=(8, 4.8), layout="constrained")
+    figure = Figure(figsize=(11, 4.8), layout="constrained")
     # PGF is source for TeX, and needs it installed.
     if Path(out).suffix.lower().lstrip(".") not in figure.canvas.get_supported_filetypes().keys() - {"pgf"}:
         raise UsageError(f"{out} must be a picture's file name, such as comparison.png.")
-    experiments = group_runs(find_runs(paths))
-    axes = figure.add_subplot()
+    groups = group_runs(find_runs(paths))
+    experiments = {name: [run.read_episodes() for run in runs] for name, runs in groups.items()}
+    coverage = [[run.read_coverage() for run in runs] for runs in groups.values()]
+    if any(map(any, coverage)):
+        axes, beside = figure.subplots(1, 2, width_ratios=(3, 2))
+        draw_coverage(beside, coverage)
+    else:
+        axes = figure.add_subplot()
     draw_curves(axes, experiments)
     for text in figure.legend(loc="outside lower center", ncols=2, frameon=False).get_texts():
         text.set_parse_math(False)
@@ -48,7 +54,7 @@ def find_runs(paths: Sequence[str | os.PathLike[str]]) -> list[RunFolder]:
     return list(found.values())
 
 
-def group_runs(runs: Sequence[RunFolder]) -> dict[str, list[Scoreboard]]:
+def group_runs(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
     """Name each experiment by its algorithm and bonus, and by whatever else tells it from its namesakes."""
     configs = [_experiment(run) for run in runs]
     has_one_env = len({config["env"] for config in configs}) == 1
@@ -57,7 +63,7 @@ def group_runs(runs: Sequence[RunFolder]) -> dict[str, list[Scoreboard]]:
     for run, config, name in zip(runs, configs, names, strict=True):
         namesakes = [other for other, other_name in zip(configs, names, strict=True) if other_name == name]
         telling = [f"{k}={v}" for k, v in config.items() if any(other.get(k) != v for other in namesakes)]
-        experiments[", ".join([name, *telling])].append(run.read_episodes())
+        experiments[", ".join([name, *telling])].append(run)
     return dict(experiments)
 
 
@@ -84,10 +90,7 @@ def _has_schedule(config: Table) -> bool:
 
 
 def draw_curves(axes: Axes, experiments: Mapping[str, Sequence[Scoreboard]]) -> None:
-    """Draw each experiment's median running average and interquartile band.
-
-    These end with the shortest run, or only the slow seeds would be left in them. Longer runs go on as thin lines.
-    """
+    """Draw each experiment's running average by episode."""
     names, targets = set(), set()
     for index, (label, boards) in enumerate(experiments.items()):
         curves = []
@@ -95,16 +98,36 @@ def draw_curves(axes: Axes, experiments: Mapping[str, Sequence[Scoreboard]]) -> 
             name, values, target = judged_values(board)
             names.add(name)
             targets.add(target)
-            curves.append(mean_so_far(values))
-        shortest = min(map(len, curves))
-        episodes = np.arange(1, shortest + 1)
-        low, median, high = np.percentile([curve[:shortest] for curve in curves], (25, 50, 75), axis=0).reshape(3, -1)
-        colour, style = f"C{index}", ("-", "-.", ":")[index // 10 % 3]
-        seeds = f"{len(boards)} seed{'s' * (len(boards) > 1)}"
-        axes.plot(episodes, median, style, color=colour, label=f"{label} ({seeds})")
-        axes.fill_between(episodes, low, high, color=colour, alpha=0.2, linewidth=0)
-        for curve in curves:
-            axes.plot(np.arange(shortest, len(curve)) + 1, curve[shortest:], color=colour, linewidth=0.6, alpha=0.6)
+            curves.append(np.array([np.arange(1, len(values) + 1), mean_so_far(values)]))
+        draw_band(axes, index, curves, f"{label} ({len(boards)} seed{'s' * (len(boards) > 1)})")
     if len(targets) == 1:
         draw_target(axes, targets.pop())
     axes.set(xlabel="episode", ylabel=f"{' or '.join(sorted(names))}, mean of the last {WINDOW}")
+
+
+def draw_coverage(axes: Axes, experiments: Sequence[Sequence[Sequence[tuple[int, int]]]]) -> None:
+    """:param experiments: for each, the history of each of its runs"""
+    for index, histories in enumerate(experiments):
+        draw_band(axes, index, [np.transpose(history) for history in histories if history])
+    label_coverage(axes)
+    axes.set_ylim(bottom=0)
+
+
+def draw_band(axes: Axes, index: int, curves: Sequence[np.ndarray], label: str | None = None) -> None:
+    """Draw the median and the interquartile band of an experiment's curves, each a row of x and a row of y.
+
+    These end with the shortest run, or only the slow seeds would be left in them. Longer runs go on as thin lines.
+
+    :param index: picks the colour and the dashes
+    """
+    colour, style = f"C{index}", ("-", "-.", ":")[index // 10 % 3]
+    shared, quartiles = np.zeros(0), np.zeros((3, 0))
+    if curves and all(curve.size for curve in curves):
+        shared = min(curves, key=lambda curve: curve[0, -1])[0]
+        shared = shared[shared >= max(x[0] for x, _ in curves)]
+        quartiles = np.percentile([np.interp(shared, x, y) for x, y in curves], (25, 50, 75), axis=0).reshape(3, -1)
+    low, median, high = quartiles
+    axes.plot(shared, median, style, color=colour, label=label)
+    axes.fill_between(shared, low, high, color=colour, alpha=0.2, linewidth=0)
+    for curve in curves:
+        axes.plot(*curve[:, curve[0] > shared.max(initial=0)], color=colour, linewidth=0.6, alpha=0.6)

@@ -1,11 +1,16 @@
-"""Figure one: each episode's return, and the running average."""
+"""Figure one: each episode's return with the running average, and beside it the coverage."""
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from sb3_explore.experiments.figures.live import LiveFigure
 from sb3_explore.experiments.scores import WINDOW, Scoreboard, running_average
+
+if TYPE_CHECKING:  # it loads torch, which plotting does without
+    from sb3_explore.experiments.coverage import Coverage
 
 
 def judged_values(board: Scoreboard) -> tuple[str, list[float], float | None]:
@@ -20,18 +25,37 @@ def draw_target(axes: Axes, target: float | None) -> None:
         axes.axhline(target, color="0.25", linestyle="--", linewidth=1, label=f"target {target:g}".replace("-", "−"))
 
 
+def label_steps(axes: Axes) -> None:
+    axes.set_xlabel("steps")
+    axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5, integer=True, steps=[1, 2, 5]))
+
+
+def label_coverage(axes: Axes) -> None:
+    label_steps(axes)
+    axes.set_ylabel("coverage (cells visited)")
+    axes.yaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(6, integer=True, steps=[1, 2, 5]))
+
+
+def _round_up(count: int) -> int:
+    decade = 10 ** int(np.log10(max(count, 10)))
+    return next(step * decade for step in (2, 3, 4, 6, 8, 10) if step * decade >= count)
+
+
 class ReturnFigure(LiveFigure):
-    def __init__(self, board: Scoreboard, title: str, live: bool) -> None:
-        super().__init__((8, 4.4), live)
-        self._board = board
+    def __init__(self, board: Scoreboard, coverage: "Coverage", title: str, live: bool) -> None:
+        super().__init__((10.8, 4.4), live)
+        self._board, self._coverage = board, coverage
         name, _, target = judged_values(board)
-        self._axes = axes = self.figure.add_axes((0.11, 0.19, 0.86, 0.73), xlabel="episode", ylabel=name)
+        self._axes = axes = self.figure.add_axes((0.08, 0.19, 0.56, 0.73), xlabel="episode", ylabel=name)
         axes.set_title(title, parse_math=False)
         (self._dots,) = axes.plot([], [], ".", markersize=3, alpha=0.5, label="each episode")
         (self._average,) = axes.plot([], [], linewidth=2, label=f"mean of the last {WINDOW}")
         draw_target(axes, target)
-        self.figure.legend(loc="lower center", ncols=3, frameon=False)
-        self.moving = [self._dots, self._average]
+        self.figure.legend(loc="lower center", bbox_to_anchor=(0.36, 0), ncols=3, frameon=False)
+        self._coverage_axes = self.figure.add_axes((0.725, 0.19, 0.25, 0.73))
+        label_coverage(self._coverage_axes)
+        (self._cells,) = self._coverage_axes.plot([], [], color="C2", linewidth=2)
+        self.moving = [self._dots, self._average, self._cells]
 
     def draw(self) -> None:
         _, values, target = judged_values(self._board)
@@ -43,6 +67,8 @@ class ReturnFigure(LiveFigure):
         ticks = MaxNLocator(6).tick_values(min(shown), max(shown) + (min(shown) == max(shown)))
         margin = 0.03 * (ticks[-1] - ticks[0])
         self._axes.set_ylim(ticks[0] - margin, ticks[-1] + margin)
-        decade = 10 ** int(np.log10(max(len(values), WINDOW if self.has_window else 10)))
-        self._axes.set_xlim(0, next(step * decade for step in (2, 3, 4, 6, 8, 10) if step * decade >= len(values)))
+        self._axes.set_xlim(0, _round_up(max(len(values), WINDOW if self.has_window else 0)))
+        coverage = self._coverage
+        self._cells.set_data(*zip(*coverage.history, strict=True))
+        self._coverage_axes.set(xlim=(0, _round_up(coverage.timesteps)), ylim=(0, 1.03 * _round_up(coverage.cells)))
         super().draw()
