@@ -1,6 +1,7 @@
 """The ``sb3-explore`` command.
 
 Each subcommand is a module with ``add_arguments(parser)`` and ``run(args)``; its docstring is its help.
+``run`` may return an exit status.
 They import torch and matplotlib inside ``run``, so that ``--help`` answers at once.
 """
 
@@ -17,7 +18,7 @@ from sb3_explore import __version__
 from sb3_explore.errors import UsageError, without_passwords
 from sb3_explore.experiments.output import say
 
-COMMANDS = ("train", "evaluate", "plot", "tune", "regret")
+COMMANDS = ("train", "compare", "evaluate", "plot", "tune", "regret")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     sys.path.append(str(Path.cwd()))  # for the user's own environments, wrappers and bonuses
     try:
-        args.run(args)
+        return args.run(args) or 0
     except (UsageError, FloatingPointError, OSError, MemoryError) as error:
         say(f"sb3-explore {args.command}: error: {without_passwords(str(error) or repr(error))}", sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
@@ -55,4 +56,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         cause = signal.Signals(getattr(stop, "signal_number", signal.SIGINT))
         say(f"sb3-explore {args.command}: stopped by {cause.name}", sys.stderr)
         return 128 + cause
-    return 0

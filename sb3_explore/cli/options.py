@@ -16,12 +16,15 @@ def whole_number(text: str) -> int:
         return check_integer("A count", float(text), -math.inf)
 
 
-def add_settings_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--algorithm", help=f"{', '.join(ALGORITHMS)} (default: DQN)")
+def add_settings_arguments(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    """:param several: take lists of algorithms, bonuses and tasks"""
+    lists: dict[str, Any] = {"nargs": "+", "action": "extend"} if several else {}
+    usual = "none and the preset's" if several else "the preset's"
+    parser.add_argument("--algorithm", help=f"{', '.join(ALGORITHMS)} (default: DQN)", **lists)
     parser.add_argument(
-        "--exploration", help="none, tabular, rnd, another bonus's name, or an import path (default: the preset's)"
+        "--exploration", help=f"none, tabular, rnd, another bonus's name, or an import path (default: {usual})", **lists
     )
-    parser.add_argument("--env", metavar="[MODULE:]ID", help="a Gymnasium id (default: MountainCar-v0)")
+    parser.add_argument("--env", metavar="[MODULE:]ID", help="a Gymnasium id (default: MountainCar-v0)", **lists)
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument("--episodes", type=whole_number, metavar="N", help="train for exactly N episodes")
     budget.add_argument("--timesteps", type=whole_number, metavar="N", help="train for N steps, and finish the rollout")

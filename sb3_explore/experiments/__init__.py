@@ -1,21 +1,23 @@
-"""Settings and presets, one run and its folder, scores and figures."""
+"""Settings and presets, one run and its folder, comparisons, scores and figures."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sb3_explore.experiments.build import from_preset
+    from sb3_explore.experiments.comparing.runner import compare
     from sb3_explore.experiments.evaluation import evaluate
     from sb3_explore.experiments.figures.callback import FigureCallback
     from sb3_explore.experiments.run import train
     from sb3_explore.experiments.settings import Settings
 
-__all__ = ["FigureCallback", "Settings", "evaluate", "from_preset", "train"]
+__all__ = ["FigureCallback", "Settings", "compare", "evaluate", "from_preset", "train"]
 
 # Loaded on first use, so that plotting needs no torch and training needs no matplotlib.
 _MODULES = {
     "FigureCallback": "figures.callback",
     "Settings": "settings",
+    "compare": "comparing.runner",
     "evaluate": "evaluation",
     "from_preset": "build",
     "train": "run",

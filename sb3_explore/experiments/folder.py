@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,41 @@ class AgentFiles(NamedTuple):
     normalizer: Path
 
 
+@contextmanager
+def _refusing_a_bad_path(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Timeout as error:
+        raise UsageError(f"Another process is training in {folder}. Stop it, or choose another --out.") from error
+    except OSError as error:
+        raise UsageError(f"Cannot keep a run in {folder}: {error.strerror}.") from error
+
+
+@contextmanager
+def locked(folder: Path, wait: float = 0) -> Iterator[None]:
+    """Be the folder's only writer. The system frees the lock of a process that is killed.
+
+    A folder that is made for this, and stays empty, is removed again.
+
+    :param wait: how many seconds to give another writer to finish
+    """
+    path = folder / ".lock"
+    lock = FileLock(path)
+    with _refusing_a_bad_path(folder):
+        is_new = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=wait)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows deletes it on release
+            path.unlink()
+        lock.release()
+        if is_new:
+            with suppress(OSError):  # it is not empty
+                folder.rmdir()
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -39,31 +74,8 @@ class RunFolder:
         self.best = AgentFiles(self.path / "best_model.zip", self.path / "best_vecnormalize.pkl")
         self.checkpoint = self.path / "checkpoint.zip"
 
-    @contextmanager
-    def _refusing_a_bad_path(self) -> Iterator[None]:
-        try:
-            yield
-        except Timeout as error:
-            raise UsageError(
-                f"Another process is training in {self.path}. Stop it, or choose another --out."
-            ) from error
-        except OSError as error:
-            raise UsageError(f"Cannot keep a run in {self.path}: {error.strerror}.") from error
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the folder's only writer. The system frees the lock of a process that is killed."""
-        path = self.path / ".lock"
-        lock = FileLock(path)
-        with self._refusing_a_bad_path():
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # Windows deletes it on release
-                path.unlink()
-            lock.release()
+    def locked(self, wait: float = 0) -> AbstractContextManager[None]:
+        return locked(self.path, wait)
 
     @contextmanager
     def claimed(self, figures: list[Path]) -> Iterator[None]:
@@ -73,25 +85,18 @@ class RunFolder:
         """
         logs = [self.episodes, self.coverage, self.summary]
         files = [self.config, *logs, *self.last, *self.best, self.checkpoint, *figures]
-        with self._refusing_a_bad_path():
-            is_new = not self.path.exists()
-        try:
-            with self.locked():
-                with self._refusing_a_bad_path():
-                    taken = next((file for file in files if file.exists()), None)
-                if taken:
-                    raise UsageError(f"{self.path} already holds {taken.name}. Choose another --out, or pass --resume.")
-                try:
-                    yield
-                except Exception:
-                    if not self._holds_results():
-                        self.config.unlink(missing_ok=True)
-                        self.episodes.unlink(missing_ok=True)
-                    raise
-        finally:
-            if is_new:
-                with suppress(OSError):  # it is not empty
-                    self.path.rmdir()
+        with self.locked():
+            with _refusing_a_bad_path(self.path):
+                taken = next((file for file in files if file.exists()), None)
+            if taken:
+                raise UsageError(f"{self.path} already holds {taken.name}. Choose another --out, or pass --resume.")
+            try:
+                yield
+            except Exception:
+                if not self._holds_results():
+                    self.config.unlink(missing_ok=True)
+                    self.episodes.unlink(missing_ok=True)
+                raise
 
     def _holds_results(self) -> bool:
         has_episodes = self.episodes.exists() and self.episodes.read_bytes().count(b"\n") > 1

@@ -1,10 +1,10 @@
-"""Output that must not end a run when it fails: the terminal and the figures."""
+"""Output that must do no harm: a terminal or a figure that fails, and users' text in a CSV file."""
 
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import Any, TextIO
 
 
 def say(text: str, file: TextIO) -> None:
@@ -14,6 +14,12 @@ def say(text: str, file: TextIO) -> None:
     except OSError:
         # Python flushes the stream again at exit, and would replace the exit status with its own.
         os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
+
+
+def as_cell(value: Any) -> Any:
+    """Keep text from being run as a spreadsheet's formula."""
+    is_formula = isinstance(value, str) and (value[:1] in ("\t", "\r") or value.lstrip()[:1] in ("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
 
 
 @contextmanager

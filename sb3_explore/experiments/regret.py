@@ -12,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from sb3_explore.errors import UsageError, check_integer, check_size, choose, unknown
+from sb3_explore.experiments.output import as_cell
 from sb3_explore.experiments.settings.parameters import under
 from sb3_explore.experiments.settings.rules import check_table
 from sb3_explore.experiments.settings.tables import merge, parse_assignment
@@ -102,10 +103,9 @@ def write_csv(path: str | os.PathLike[str], regrets: Mapping[str, np.ndarray], s
         writer = csv.writer(file)
         writer.writerow(["agent", "seed", "episode", "regret", "cumulative_regret"])
         for label, runs in regrets.items():
-            text = f"'{label}" if label.lstrip().startswith(("=", "+", "-", "@")) else label  # never a formula
             for seed, run in zip(seeds, runs, strict=True):
                 for episode, (regret, total) in enumerate(zip(run, run.cumsum(), strict=True), start=1):
-                    writer.writerow([text, seed, episode, f"{regret:.10g}", f"{total:.10g}"])
+                    writer.writerow([as_cell(label), seed, episode, f"{regret:.10g}", f"{total:.10g}"])
 
 
 def _linear_agent(env: gym.Env, horizon: int | None = None, **kwargs: Any) -> LinUCBVI:

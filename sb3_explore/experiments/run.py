@@ -1,7 +1,7 @@
 """One run, written to its folder as it goes."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -18,7 +18,7 @@ from sb3_explore.experiments.folder import EpisodeWriter, RunFolder
 from sb3_explore.experiments.interrupts import Interrupted, deferring_signals, raise_if_stop_requested
 from sb3_explore.experiments.learning import Learner, is_finished
 from sb3_explore.experiments.output import warning_on_failure
-from sb3_explore.experiments.progress import ProgressBar
+from sb3_explore.experiments.progress import ProgressBar, ProgressReports
 from sb3_explore.experiments.replay import ReplayParts, buffer_state
 from sb3_explore.experiments.scores import Scoreboard, make_board
 from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, Settings, with_defaults
@@ -31,25 +31,33 @@ _STEPS_TO_SCORE = 256
 
 
 def train(
-    settings: Settings, out: str | os.PathLike[str], resume: bool = False, progress_bar: bool = False
+    settings: Settings,
+    out: str | os.PathLike[str],
+    resume: bool = False,
+    progress_bar: bool = False,
+    figure_freq: int = 100,
+    on_progress: Callable[[float], None] | None = None,
 ) -> dict[str, Any]:
     """Run ``settings`` into the folder ``out``, and return its summary.
 
     After an exception it saves what is sound. On Ctrl-C, SIGTERM or SIGHUP it saves and raises ``KeyboardInterrupt``.
 
     :param resume: go on from the folder's last checkpoint
+    :param figure_freq: save the figures every so many episodes, and at the end
+    :param on_progress: is called a few times a second, with the share of the budget that is spent
     """
     folder = RunFolder(out)
-    if settings.stop_when_solved and not settings.has_target:
-        raise UsageError(f"{settings.env} has no reward threshold, so --stop-when-solved needs --target-return.")
+    check_target(settings)
     config = with_defaults(settings.to_table())
     board = make_board(config)
-    figures = FigureCallback(out, settings.figure, settings.figure_dimensions, live=settings.live, scoreboard=board)
+    figures = FigureCallback(
+        out, settings.figure, settings.figure_dimensions, live=settings.live, save_freq=figure_freq, scoreboard=board
+    )
     figures.title = f"{settings.algorithm}, {settings.exploration}, {settings.env}"
     with ExitStack() as stack:
         model, stored = None, config
         if resume:
-            stored = _check_same_run(folder, config)
+            stored = check_same_run(folder, config, (*NOT_OF_LEARNING, *BUDGETS))
             stack.enter_context(folder.locked())
             if folder.checkpoint.exists():
                 model, figure_state = load_checkpoint(folder, settings, board)
@@ -69,25 +77,37 @@ def train(
         else:
             note_budget(keeper.earlier_budgets, stored, config, learner.model.num_timesteps)
             write_table(folder.config, config)
-            _learn(learner, board, figures, keeper, progress_bar)
+            reports = None if on_progress is None else ProgressReports(settings, board, on_progress)
+            _learn(learner, board, figures, keeper, ProgressBar(settings, board) if progress_bar else None, reports)
         keeper.save(is_last=True, is_whole=True)
         return folder.read_summary()
 
 
-def _check_same_run(folder: RunFolder, config: Table) -> Table:
-    """Return the folder's settings, which must be the same in all that affects learning."""
+def check_target(settings: Settings) -> None:
+    if settings.stop_when_solved and not settings.has_target:
+        raise UsageError(f"{settings.env} has no reward threshold, so --stop-when-solved needs --target-return.")
+
+
+def check_same_run(folder: RunFolder, config: Table, free_to_change: Container[str]) -> Table:
+    """Return the folder's settings, which must be those of ``config`` in all but ``free_to_change``."""
     stored = with_defaults(Settings.resolve(folder.read_config()).to_table())
-    if changes := differences(*(without(table, (*NOT_OF_LEARNING, *BUDGETS)) for table in (stored, config))):
+    if changes := differences(*(without(table, free_to_change) for table in (stored, config))):
         raise UsageError(f"{folder.path} holds a run with other settings: {'; '.join(changes[:3])}.")
     return stored
 
 
-def _learn(learner: Learner, board: Scoreboard, figures: FigureCallback, keeper: "_Keeper", progress_bar: bool) -> None:
+def _learn(
+    learner: Learner,
+    board: Scoreboard,
+    figures: FigureCallback,
+    keeper: "_Keeper",
+    bar: ProgressBar | None,
+    reports: ProgressReports | None,
+) -> None:
     """Train, and save what is sound if that does not come to its end."""
-    bar = ProgressBar(learner.settings, board) if progress_bar else None
     started_at = learner.model.num_timesteps
     try:
-        learner.learn(board, [keeper, figures, bar])
+        learner.learn(board, [keeper, figures, bar, reports])
     except Interrupted:
         keeper.save(is_last=True)
         raise

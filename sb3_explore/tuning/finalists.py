@@ -9,9 +9,9 @@ import optuna
 from optuna.trial import TrialState
 
 from sb3_explore.experiments.output import say
+from sb3_explore.experiments.processes import run_in_processes
 from sb3_explore.tuning.cost import run_cost
 from sb3_explore.tuning.objective import FIRST_FINALIST_SEED
-from sb3_explore.tuning.processes import run_in_processes
 from sb3_explore.tuning.storage import naming_storage
 from sb3_explore.tuning.workers import Worker
 

@@ -4,7 +4,6 @@ import csv
 import math
 import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import optuna
@@ -12,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from optuna.trial import TrialState
 
+from sb3_explore.experiments.output import as_cell
 from sb3_explore.files import replacing
 from sb3_explore.tuning.workers import FINISHED
 
@@ -21,7 +21,7 @@ def write_trials(study: optuna.Study, finalists: dict[int, list[float]], path: P
     names = list(dict.fromkeys(name for trial in trials for name in trial.params))
     with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(map(_as_cell, ["trial", "state", "cost", "seed_costs", "finalist_costs", "seconds", *names]))
+        writer.writerow(map(as_cell, ["trial", "state", "cost", "seed_costs", "finalist_costs", "seconds", *names]))
         for trial in trials:
             state = "diverged" if "diverged" in trial.user_attrs else trial.state.name.lower()
             costs = (trial.user_attrs.get("costs"), finalists.get(trial.number))
@@ -32,14 +32,9 @@ def write_trials(study: optuna.Study, finalists: dict[int, list[float]], path: P
                     round(trial.value or 0, 6) if trial.state == TrialState.COMPLETE else "",
                     *("" if values is None else [round(value, 2) for value in values] for values in costs),
                     round(trial.duration.total_seconds()) if trial.duration is not None else "",
-                    *(_as_cell(trial.params.get(name, "")) for name in names),
+                    *(as_cell(trial.params.get(name, "")) for name in names),
                 ]
             )
-
-
-def _as_cell(value: Any) -> Any:
-    """Keep text from being run as a spreadsheet's formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
 
 def draw_history(study: optuna.Study, cost_name: str, path: Path) -> None:

@@ -14,17 +14,16 @@ from sqlalchemy import URL
 from sb3_explore.errors import UsageError, check_integer
 from sb3_explore.experiments.interrupts import deferring_signals
 from sb3_explore.experiments.output import warning_on_failure
+from sb3_explore.experiments.processes import MAX_WORKERS, run_in_processes
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.tables import flatten, nest, read_table, write_table
 from sb3_explore.files import remove_drafts
 from sb3_explore.tuning import report
 from sb3_explore.tuning.finalists import rerun_finalists
 from sb3_explore.tuning.objective import MAX_SEEDS, Objective
-from sb3_explore.tuning.processes import run_in_processes
 from sb3_explore.tuning.storage import naming_storage
 from sb3_explore.tuning.workers import Worker
 
-MAX_WORKERS = 256
 MAX_GRACE_PERIOD = 86_400
 FILES = ("best.toml", "history.png", "importance.png", "study.toml", "trials.csv")
 

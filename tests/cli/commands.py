@@ -21,9 +21,13 @@ ROOT = Path(__file__).parents[2]
 QUICK = ("--set", "env_kwargs.max_episode_steps=10", "learning_starts=50", "gradient_steps=1")
 
 
-def episodes(folder):
-    with (Path(folder) / "episodes.csv").open() as file:
+def rows(path):
+    with Path(path).open() as file:
         return list(csv.DictReader(file))
+
+
+def episodes(folder):
+    return rows(Path(folder) / "episodes.csv")
 
 
 def column(folder, name):

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import time
 from pathlib import Path
 from typing import ClassVar
 
@@ -89,6 +90,41 @@ class DiesAsAFinalist(Own):
         return super().reset()
 
 
+class Counted(gym.Env):
+    """Episodes of two steps, each with the reward ``pay``. It goes wrong for as long as the file ``broken`` exists."""
+
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
+
+    def __init__(self, pay=0.5, fault=""):
+        self._pay, self._fault = pay, fault
+
+    def reset(self, seed=None, options=None):
+        self._steps = 0
+        return 0, {}
+
+    def step(self, action):
+        if self._fault and Path("broken").exists():
+            if self._fault == "crash":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise RuntimeError(self._fault)
+        self._steps += 1
+        return self._steps, self._pay, self._steps == 2, False, {}
+
+
+class Slow(Scripted):
+    """It waits, and uses no processor, for as long as the file ``slow`` exists in ``folder``."""
+
+    def __init__(self, folder="."):
+        super().__init__()
+        self._flag = Path(folder, "slow")
+
+    def step(self, action):
+        if self._flag.exists():
+            self._flag.with_name(f"pid-{os.getpid()}").touch()
+            time.sleep(0.01)
+        return super().step(action)
+
+
 class Lives(gym.Wrapper):
     """Signals an end every other step, as ``EpisodicLifeEnv`` does, and resets only when the game is over."""
 
@@ -115,5 +151,5 @@ def with_defaults(windy=True, mode="calm", count=3, noise=0):
     return Own()
 
 
-for creator in (Own, Scripted, DiesAsAFinalist, untyped, with_defaults):
+for creator in (Own, Scripted, DiesAsAFinalist, Counted, Slow, untyped, with_defaults):
     gym.register(f"{creator.__name__}-v0", creator)

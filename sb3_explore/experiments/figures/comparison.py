@@ -37,8 +37,7 @@ def compare(paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]
     else:
         axes = figure.add_subplot()
     draw_curves(axes, experiments)
-    for text in figure.legend(loc="outside lower center", ncols=2, frameon=False).get_texts():
-        text.set_parse_math(False)
+    draw_legend(figure, columns=2)
     with replacing(out) as draft:
         figure.savefig(draft, dpi=100)
     return experiments
@@ -87,6 +86,14 @@ def _has_schedule(config: Table) -> bool:
     if algorithm_name(config["algorithm"]) in EPSILON_GREEDY:
         ends.append(("exploration_initial_eps", "exploration_final_eps"))
     return any(config[start] != config.get(end) for start, end in ends)
+
+
+def draw_legend(figure: Figure, columns: int, title: str | None = None) -> None:
+    """Name each kind of line once, beneath the panels. Users' text stays text."""
+    lines = {label: line for axes in figure.axes for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    legend = figure.legend(lines.values(), lines, loc="outside lower center", ncols=columns, title=title, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def draw_curves(axes: Axes, experiments: Mapping[str, Sequence[Scoreboard]]) -> None:

@@ -20,9 +20,10 @@ def judged_values(board: Scoreboard) -> tuple[str, list[float], float | None]:
     return "return", board.returns, board.target_return
 
 
-def draw_target(axes: Axes, target: float | None) -> None:
+def draw_target(axes: Axes, target: float | None, label: str | None = None) -> None:
     if target is not None:
-        axes.axhline(target, color="0.25", linestyle="--", linewidth=1, label=f"target {target:g}".replace("-", "−"))
+        label = label or f"target {target:g}".replace("-", "−")
+        axes.axhline(target, color="0.25", linestyle="--", linewidth=1, label=label)
 
 
 def label_steps(axes: Axes) -> None:
@@ -38,7 +39,7 @@ def label_coverage(axes: Axes) -> None:
 
 def _round_up(count: int) -> int:
     decade = 10 ** int(np.log10(max(count, 10)))
-    return next(step * decade for step in (2, 3, 4, 6, 8, 10) if step * decade >= count)
+    return next(step * decade for step in (1, 2, 3, 4, 6, 8, 10) if step * decade >= count)
 
 
 class ReturnFigure(LiveFigure):

@@ -1,0 +1,64 @@
+"""Taking one run of a comparison to its end, in this process or in a pool of them."""
+
+import gc
+import sys
+import traceback
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch as th
+
+from sb3_explore.experiments.comparing.plan import Job
+from sb3_explore.experiments.folder import RunFolder
+from sb3_explore.experiments.interrupts import raise_if_stop_requested
+from sb3_explore.experiments.processes import SECONDS_TO_STOP, WorkerDied, map_in_processes
+from sb3_explore.experiments.run import train
+from sb3_explore.experiments.settings import Settings
+
+
+class Failure(NamedTuple):
+    cause: str
+    details: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        first_line = str(error).partition("\n")[0]
+        return cls(f"{type(error).__name__}: {first_line}", "".join(traceback.format_exception(error)))
+
+
+#: Each job as it ends, with its failure if it had one.
+Outcomes = Generator[tuple[Job, Failure | None], None, None]
+
+
+def run_job(job: Job, on_progress: Callable[[float], None]) -> Failure | None:
+    """Start or resume a run. Its failure is returned, so that the other runs go on."""
+    folder = RunFolder(job.path)
+    try:
+        # The worker of a killed comparison may still be saving this run.
+        with folder.locked(wait=2 * SECONDS_TO_STOP):
+            has_begun = folder.config.exists()
+        train(Settings.resolve(job.config), job.path, has_begun, figure_freq=sys.maxsize, on_progress=on_progress)
+    except (Exception, SystemExit) as error:
+        return Failure.of(error)
+    finally:
+        gc.collect()  # a model is in reference cycles, and its replay would pile up
+    return None
+
+
+def run_locally(jobs: Sequence[Job], workers: int, on_progress: Callable[[Path, float], None]) -> Outcomes:
+    """Run the jobs in ``workers`` processes, or with one worker in this process."""
+    if workers == 1:
+        for job in jobs:
+            raise_if_stop_requested()
+            yield job, run_job(job, partial(on_progress, job.path))
+        return
+    work = partial(_run_on_threads, max(th.get_num_threads() // workers, 1))
+    for job, outcome in map_in_processes(work, jobs, workers, lambda job, share: on_progress(job.path, share)):
+        yield job, Failure.of(outcome) if isinstance(outcome, WorkerDied) else outcome
+
+
+def _run_on_threads(threads: int, job: Job, on_progress: Callable[[float], None]) -> Failure | None:
+    th.set_num_threads(threads)  # or each worker with a large network would take every core
+    return run_job(job, on_progress)

@@ -1,0 +1,151 @@
+"""What a comparison found: a row for each run, and a score for each experiment."""
+
+import csv
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, fields
+from pathlib import Path
+
+from sb3_explore.experiments.comparing.plan import Experiment
+from sb3_explore.experiments.comparing.statistics import (
+    bootstrap_interval,
+    interquartile_mean,
+    probability_of_improvement,
+)
+from sb3_explore.experiments.output import as_cell
+from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.experiments.settings.tables import NONE
+from sb3_explore.files import replacing
+
+
+@dataclass
+class RunResult:
+    """A row of results.csv. A failed run has its ``error`` and no figures."""
+
+    env: str
+    algorithm: str
+    exploration: str
+    seed: int
+    #: Means over the last 100 training episodes, or None if no episode ended.
+    final_return: float | None = None
+    final_length: float | None = None
+    coverage: int | None = None
+    solved_at_episode: int | None = None
+    episodes: int | None = None
+    timesteps: int | None = None
+    #: Inside the comparison's folder.
+    folder: str = ""
+    error: str | None = None
+
+    @classmethod
+    def of(cls, experiment: Experiment, seed: int, outcome: Scoreboard | str) -> "RunResult":
+        """:param outcome: the run's episodes, or why it failed"""
+        settings, folder = experiment.settings, experiment.folder(seed)
+        name = folder.path.relative_to(experiment.path.parent).as_posix()
+        result = cls(settings.env, settings.algorithm, settings.exploration, seed, folder=name)
+        if isinstance(outcome, str):
+            result.error = outcome
+            return result
+        summary = folder.read_summary()
+        result.coverage, result.timesteps = summary.get("coverage"), summary["timesteps"]
+        result.solved_at_episode, result.episodes = outcome.solved_at, len(outcome)
+        if len(outcome):
+            result.final_return, result.final_length = outcome.mean_return, outcome.mean_length
+        return result
+
+
+@dataclass
+class Score:
+    """A row of the table. Its figures are interquartile means over the seeds, or None where there is nothing to say."""
+
+    env: str
+    algorithm: str
+    exploration: str
+    finished: int
+    failed: int
+    final_return: float | None
+    interval: tuple[float, float] | None
+    #: Only for a task whose target is a length.
+    final_length: float | None
+    solved: int | None
+    beats_control: float | None
+    coverage: float | None
+
+
+def score(experiment: Experiment, runs: Sequence[RunResult]) -> Score:
+    """Score an experiment by its own among ``runs``, against the control of the same task and algorithm."""
+    settings = experiment.settings
+    rivals = [run for run in runs if (run.env, run.algorithm) == (settings.env, settings.algorithm)]
+    own = [run for run in rivals if run.exploration == settings.exploration]
+    returns = _known(own, "final_return")
+    control = _known([run for run in rivals if run.exploration == NONE != settings.exploration], "final_return")
+    failed = sum(run.error is not None for run in own)
+    return Score(
+        settings.env,
+        settings.algorithm,
+        settings.exploration,
+        finished=len(own) - failed,
+        failed=failed,
+        final_return=_middle(returns),
+        interval=bootstrap_interval(returns) if len(returns) > 1 else None,
+        final_length=None if settings.target_length is None else _middle(_known(own, "final_length")),
+        solved=len(_known(own, "solved_at_episode")) if settings.has_target else None,
+        beats_control=probability_of_improvement(returns, control) if returns and control else None,
+        coverage=_middle(_known(own, "coverage")),
+    )
+
+
+def _known(runs: Sequence[RunResult], name: str) -> list[float]:
+    return [value for run in runs if (value := getattr(run, name)) is not None]
+
+
+def _middle(values: Sequence[float]) -> float | None:
+    return float(interquartile_mean(values)) if values else None
+
+
+@dataclass
+class Comparison:
+    """What ``compare`` returns. Printed, it is the table."""
+
+    runs: list[RunResult]
+    scores: list[Score]
+
+    @property
+    def failed(self) -> list[RunResult]:
+        return [run for run in self.runs if run.error is not None]
+
+    def write_csv(self, path: Path) -> None:
+        with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(field.name for field in fields(RunResult))
+            writer.writerows(map(as_cell, astuple(run)) for run in self.runs)
+
+    def __str__(self) -> str:
+        tables = []
+        for env in dict.fromkeys(score.env for score in self.scores):
+            rows = [_cells(score) for score in self.scores if score.env == env]
+            columns = [[name, *(row[name] or "-" for row in rows)] for name in rows[0] if any(r[name] for r in rows)]
+            aligned = [
+                [(cell.ljust if index < 2 else cell.rjust)(max(map(len, column))) for cell in column]
+                for index, column in enumerate(columns)
+            ]
+            tables.append("\n".join([env, *("  ".join(line) for line in zip(*aligned, strict=True))]))
+        return "\n\n".join(tables)
+
+
+def _cells(score: Score) -> dict[str, str]:
+    return {
+        "algorithm": score.algorithm,
+        "exploration": score.exploration,
+        "seeds": str(score.finished),
+        "return (IQM)": _number(score.final_return),
+        "95% interval": " to ".join(map(_number, score.interval or ())),
+        "length (IQM)": _number(score.final_length),
+        "solved": "" if score.solved is None else f"{score.solved} of {score.finished}",
+        "P(beats none)": "" if score.beats_control is None else f"{score.beats_control:.2f}",
+        "coverage (IQM)": "" if score.coverage is None else f"{score.coverage:,.0f}",
+        "failed": str(score.failed or ""),
+    }
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if abs(value) >= 1_000 else f"{value:.4g}"

@@ -1,0 +1,118 @@
+"""A whole comparison: its folder, the runs that it lacks, and its report."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from sb3_explore.errors import UsageError, check_integer
+from sb3_explore.experiments.comparing.curves import Curves, save_curves
+from sb3_explore.experiments.comparing.jobs import Outcomes, run_locally
+from sb3_explore.experiments.comparing.plan import Experiment, Job, plan
+from sb3_explore.experiments.comparing.results import Comparison, RunResult, score
+from sb3_explore.experiments.folder import RunFolder, locked
+from sb3_explore.experiments.interrupts import deferring_signals
+from sb3_explore.experiments.learning import is_finished
+from sb3_explore.experiments.output import warning_on_failure
+from sb3_explore.experiments.processes import MAX_WORKERS
+from sb3_explore.experiments.progress import RunsBar
+from sb3_explore.experiments.settings.tables import read_table, write_table
+from sb3_explore.files import check_format_version, remove_drafts, replacing
+
+FORMAT_VERSION = 1
+MAX_SEEDS = 1_000
+FILES = RESULTS, CURVES = "results.csv", "curves.png"
+ERROR = "error.txt"
+_MARKER = ".comparison.toml"
+
+
+def compare(
+    *layers: Mapping[str, Any],
+    out: str | os.PathLike[str],
+    seeds: int = 5,
+    workers: int = 1,
+    progress_bar: bool = False,
+    **settings: Any,
+) -> Comparison:
+    """Train each combination of task, algorithm and bonus on several seeds, and write results.csv and curves.png.
+
+    Runs that ``out`` holds already are kept or resumed. A run that fails is in the result's ``failed``.
+
+    :param layers: tables of settings, each laid over the last
+    :param seeds: how many, counting up from the setting ``seed``
+    :param workers: processes on this machine. With more than one, call this under ``if __name__ == "__main__":``.
+    :param settings: more settings. ``env``, ``algorithm`` and ``exploration`` may be lists.
+    """
+    seeds, workers = check_integer("seeds", seeds, 1, MAX_SEEDS), check_integer("workers", workers, 1, MAX_WORKERS)
+    folder = Path(out)
+    experiments = plan([*layers, settings], seeds, folder)
+    with deferring_signals(), locked(folder):
+        _check_folder(folder)
+        jobs = _missing_jobs(experiments)
+        remove_drafts(folder)
+        write_table(folder / _MARKER, {"format_version": FORMAT_VERSION})
+        total = seeds * len(experiments)
+        with closing(RunsBar(total, total - len(jobs), is_shown=progress_bar)) as bar:
+            errors = _collect(run_locally(jobs, workers, bar.advance), bar)
+        return _report(experiments, errors, folder)
+
+
+def _check_folder(folder: Path) -> None:
+    """Raise if the comparison would overwrite files that are not its own."""
+    if (folder / _MARKER).exists():
+        check_format_version(folder, read_table(folder / _MARKER).get("format_version", 1), FORMAT_VERSION)
+    elif taken := next((name for name in FILES if (folder / name).exists()), None):
+        raise UsageError(f"{folder} already holds a {taken} from elsewhere. Choose another --out.")
+
+
+def _missing_jobs(experiments: Sequence[Experiment]) -> list[Job]:
+    """Return the runs that are not finished, seed by seed, so that every experiment has results early."""
+    jobs: list[Job] = []
+    for experiment in experiments:
+        experiment.check_stored()
+        if seeds := [seed for seed in experiment.seeds if not _is_done(experiment, experiment.folder(seed))]:
+            experiment.check_runnable()
+        jobs += map(experiment.job, seeds)
+    return sorted(jobs, key=lambda job: job.config["seed"])
+
+
+def _is_done(experiment: Experiment, run: RunFolder) -> bool:
+    if not run.summary.exists() or (run.path / ERROR).exists():
+        return False
+    # Episodes are written ahead of the checkpoint, so only those that the summary knows of have been saved.
+    summary, board = run.read_summary(), run.read_episodes()
+    return summary.get("episodes") == len(board) and is_finished(experiment.settings, board, summary["timesteps"])
+
+
+def _collect(outcomes: Outcomes, bar: RunsBar) -> dict[Path, str]:
+    """Wait for the runs, and return why each failed one failed."""
+    errors = {}
+    with closing(outcomes):
+        for job, failure in outcomes:
+            bar.finish(job.path, has_failed=failure is not None)
+            if failure is None:
+                (job.path / ERROR).unlink(missing_ok=True)
+                continue
+            errors[job.path] = failure.cause
+            with warning_on_failure("Saving", OSError), replacing(job.path / ERROR) as draft:
+                draft.write_text(failure.details, encoding="utf-8")
+    return errors
+
+
+def _report(experiments: Sequence[Experiment], errors: Mapping[Path, str], folder: Path) -> Comparison:
+    runs, curves = [], []
+    for experiment in experiments:
+        curves.append(Curves(experiment.settings, [], []))
+        for seed in experiment.seeds:
+            run = experiment.folder(seed)
+            outcome = errors.get(run.path.absolute()) or run.read_episodes()
+            runs.append(RunResult.of(experiment, seed, outcome))
+            if not isinstance(outcome, str):
+                curves[-1].boards.append(outcome)
+                curves[-1].coverage.append(run.read_coverage())
+    comparison = Comparison(runs, [score(experiment, runs) for experiment in experiments])
+    comparison.write_csv(folder / RESULTS)
+    with warning_on_failure(f"Saving {folder / CURVES}"):
+        save_curves(curves, folder / CURVES)
+    return comparison

@@ -1,0 +1,152 @@
+"""Worker processes that never outlive the command that started them."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+from sb3_explore.errors import UsageError
+from sb3_explore.experiments.interrupts import deferring_signals, raise_if_stop_requested, request_stop
+
+# Not threads, which would share torch's and NumPy's random state; not forks, which would share a connection.
+_PROCESSES = multiprocessing.get_context("spawn")
+MAX_WORKERS = 256
+#: A worker that is told to stop has this long to save its run, or to put its trial back in the queue.
+SECONDS_TO_STOP = 5
+_SECONDS_BETWEEN_LOOKS = 0.1
+_READY, _PROGRESS, _RESULT = range(3)
+_GUARD = 'In a script, start workers only under `if __name__ == "__main__":`.'
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class WorkerDied(Exception):
+    """An item lost its process twice, to a crash or to a kill."""
+
+
+def run_in_processes(tasks: Sequence[Callable[[], None]]) -> None:
+    """Run each task in a process of its own, and wait for all of them. The caller does whatever they leave undone."""
+    with _starting_children() as start:
+        for child in [start(task) for task in tasks]:
+            while child.is_alive():
+                raise_if_stop_requested()
+                child.join(_SECONDS_BETWEEN_LOOKS)
+
+
+def map_in_processes(
+    function: Callable[[Item, Callable[[float], None]], Result],
+    items: Sequence[Item],
+    workers: int,
+    on_progress: Callable[[Item, float], None],
+) -> Iterator[tuple[Item, Result | WorkerDied]]:
+    """Yield each item with its result, as they end. A process takes one item after another, so it starts only once.
+
+    A process that dies is replaced, and its item is tried once more.
+
+    :param function: takes an item, and a function that passes a number on to ``on_progress``
+    """
+    waiting, retried = deque(range(len(items))), set()
+    children: dict[Any, BaseProcess] = {}  # by their pipes
+    busy: dict[Any, int] = {}
+    false_starts = 0
+    with _starting_children() as start, ExitStack() as pipes:
+        while waiting or busy:
+            while len(children) < min(workers, len(waiting) + len(busy)):
+                pipe, theirs = _PROCESSES.Pipe()
+                with theirs:
+                    children[pipes.enter_context(pipe)] = start(partial(_serve, function, theirs))
+            ready: list[Any] = wait(list(children), _SECONDS_BETWEEN_LOOKS)
+            raise_if_stop_requested()
+            for pipe in ready:
+                try:
+                    kind, value = pipe.recv()
+                except (EOFError, OSError):
+                    cause = _cause_of_death(children.pop(pipe))
+                    pipe.close()
+                    if pipe not in busy:
+                        if (false_starts := false_starts + 1) > workers:
+                            raise UsageError(f"A worker process {cause} as it started. {_GUARD}") from None
+                    elif (index := busy.pop(pipe)) in retried:
+                        yield items[index], WorkerDied(f"Its worker process {cause}, at the second try too.")
+                    else:
+                        retried.add(index)
+                        waiting.appendleft(index)
+                    continue
+                if kind == _PROGRESS:
+                    on_progress(items[busy[pipe]], value)
+                    continue
+                ended = busy.pop(pipe, None)
+                if waiting:
+                    busy[pipe] = waiting.popleft()
+                    with suppress(OSError):  # if it has just died, the next look finds that out
+                        pipe.send(items[busy[pipe]])
+                else:
+                    del children[pipe]
+                    pipe.close()
+                if ended is not None:
+                    yield items[ended], value
+
+
+def _serve(function: Callable[[Any, Callable[[float], None]], Any], pipe: Any) -> None:
+    def report(progress: float) -> None:
+        with suppress(OSError):  # the parent has gone, and a request to stop is on its way
+            pipe.send((_PROGRESS, progress))
+
+    pipe.send((_READY, None))
+    with suppress(EOFError):
+        while True:
+            pipe.send((_RESULT, function(pipe.recv(), report)))
+
+
+def _cause_of_death(child: BaseProcess) -> str:
+    child.join(SECONDS_TO_STOP)
+    code = child.exitcode or 0
+    return f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
+
+
+@contextmanager
+def _starting_children() -> Iterator[Callable[[Callable[[], None]], BaseProcess]]:
+    """Yield a function that starts a task in a process. At the end of the block, all of them are stopped."""
+    children: list[BaseProcess] = []
+
+    def start(task: Callable[[], None]) -> BaseProcess:
+        children.append(child := _PROCESSES.Process(target=_run_as_child, args=(task,)))
+        child.start()
+        return child
+
+    try:
+        yield start
+    finally:
+        alive = [child for child in children if child.is_alive()]
+        for child in alive:
+            child.terminate()
+        deadline = time.monotonic() + SECONDS_TO_STOP
+        for child in alive:
+            child.join(max(deadline - time.monotonic(), 0))
+            child.kill()
+
+
+def _run_as_child(task: Callable[[], None]) -> None:
+    # The parent reports these once: it hears the signal too, or meets the error when it takes over.
+    with suppress(KeyboardInterrupt, UsageError, OSError), deferring_signals():
+        threading.Thread(target=_stop_with_parent, daemon=True).start()
+        task()
+
+
+def _stop_with_parent() -> None:
+    """After ``kill -9`` the parent cannot stop its workers, so each one watches it."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    request_stop(signal.SIGTERM)
+    time.sleep(SECONDS_TO_STOP)
+    os._exit(1)

@@ -1,0 +1,191 @@
+import signal
+from pathlib import Path
+
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.image import imread
+
+from sb3_explore import UsageError
+from sb3_explore.experiments import compare
+from sb3_explore.experiments.comparing import runner
+from sb3_explore.experiments.comparing.results import Comparison, RunResult
+from tests.cli.commands import column, episodes, rows, start, summary, wait_for
+from tests.cli.tasks import SCRIPTED
+
+COUNTED = ("--env", "tests.cli.tasks:Counted-v0")
+TINY = ("--out", "out", "--set", "policy_kwargs.net_arch=[4]", "buffer_size=1000", "learning_starts=1e9")
+COMPARE = ("compare", *COUNTED, "--episodes", 3, "--seeds", 2, "--exploration", "none", "tabular", *TINY)
+
+
+@pytest.fixture
+def quick(no_figures, monkeypatch):
+    monkeypatch.setattr(runner, "save_curves", lambda *_: None)
+    monkeypatch.setattr("gc.collect", lambda: 0)
+
+
+def run_files():
+    return {path: path.stat().st_mtime_ns for path in Path("out").glob("*/seed-*/*")}
+
+
+def table(out):
+    """Return each row's cells after the algorithm and the bonus, by the bonus."""
+    return {line.split()[1]: line.split()[2:] for line in out.splitlines() if line.startswith("DQN")}
+
+
+@pytest.mark.slow
+def test_a_run_is_the_one_that_train_makes_and_evaluate_and_plot_read_it(cli):
+    flags = (*SCRIPTED, "--exploration", "tabular", "--timesteps", 60, "--seed", 7, *TINY, "learning_starts=9")
+    status, out, err = cli("compare", *flags, "--seeds", 1)
+    (row,) = rows("out/results.csv")
+    folder = Path("out", row["folder"])
+    cli("train", *flags, "--out", "alone")
+
+    assert (status, "1 of 1 runs" in err, "curves.png" in out, row["seed"]) == (0, True, True, "7")
+    assert episodes(folder) == episodes("alone")
+    assert {path.name for path in folder.iterdir()} == {path.name for path in Path("alone").iterdir()}
+    assert float(row["final_return"]) == pytest.approx(column(folder, "return").mean())
+    assert int(row["coverage"]) == summary("alone")["coverage"] > 50
+    assert imread("out/curves.png").std() > 0.05
+    assert cli("evaluate", folder, "--episodes", 1)[0] == cli("plot", "out")[0] == 0
+
+
+def test_the_table_judges_each_bonus_against_the_control_on_the_environments_own_return(cli, quick):
+    more = ("reward_coef=9", "tabular.env_kwargs.pay=2", "--episodes", 100, "--target-return", 3)
+    status, out, _ = cli(*COMPARE, *more)
+    assert (status, table(out)) == (
+        0,
+        {
+            "none": ["2", "1", "1", "to", "1", "0", "of", "2", "-", "3"],
+            "tabular": ["2", "4", "4", "to", "4", "2", "of", "2", "1.00", "3"],
+        },
+    )
+
+
+def test_each_task_and_algorithm_has_its_own_control_and_row_of_panels(cli, no_figures, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, path, **_: drawn.append(figure) or path.touch())
+    tasks, pay = [COUNTED[1], COUNTED[1].casefold(), "tests.cli.tasks:with_defaults-v0"], {"env_kwargs": {"pay": 2}}
+    common = {"exploration": [None, "tabular"], "episodes": 2, "seeds": 1, "out": "out"}
+    comparison = compare(env=tasks[:2], algorithm=["a2c", "DQN"], DQN=pay | {"buffer_size": 9}, **common)
+    assert [(s.algorithm, s.exploration, s.final_return, s.beats_control) for s in comparison.scores] == [
+        ("A2C", "none", 1, None),
+        ("A2C", "tabular", 1, 0.5),
+        ("DQN", "none", 4, None),
+        ("DQN", "tabular", 4, 0.5),
+    ]
+    assert [score.beats_control for score in compare(env=tasks, algorithm="A2C", **common).scores] == [None, 0.5] * 2
+    first, _, second, _ = drawn[1].axes
+    assert [axes.lines[0].get_ydata().tolist() for axes in (first, second)] == [[1, 1], [5, 5]]
+    assert [text.get_text() for text in drawn[1].legends[0].get_texts()] == ["A2C, none", "A2C, tabular"]
+    assert not any(text.get_parse_math() for text in drawn[1].legends[0].get_texts())
+
+
+def test_running_again_adds_seeds_and_bonuses_and_redoes_nothing(cli, quick):
+    first = cli(*COMPARE)[1]
+    before = run_files()
+    assert (cli(*COMPARE, "verbose=0")[1], run_files()) == (first, before)
+    assert cli(*COMPARE, "--seeds", 3, "--exploration", "simhash")[0] == 0
+    assert before.items() < run_files().items()
+    assert [(row["exploration"], row["seed"]) for row in rows("out/results.csv")] == [
+        (bonus, seed) for bonus in ("none", "tabular", "simhash") for seed in "012"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [(["gamma=0.5"], "gamma was 0.99"), (["--episodes", 4], "episodes was 3"), (["tau=0.5", "--seed", 9], "tau was")],
+)
+def test_changed_settings_are_refused_by_name(cli, quick, change, named):
+    cli(*COMPARE, "--seeds", 1)
+    before = run_files(), Path("out/results.csv").read_bytes()
+    status, _, err = cli(*COMPARE, *change)
+    assert (status, named in err, (run_files(), Path("out/results.csv").read_bytes())) == (2, True, before)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--exploration", "rdn"], "rnd"),
+        (["--algorithm", "SAC"], "SAC cannot run"),
+        (["--seeds", 0], "seeds"),
+        (["--workers", 0], "workers"),
+        (["--stop-when-solved"], "--target-return"),
+        (["tabular.bonus_kwargs.binz=3"], "binz"),
+        (["tabular=3"], "must be a table"),
+        (["figure_dimensions=[0, 5]"], "dimension"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(cli, flags, named):
+    status, _, err = cli(*COMPARE, *flags)
+    assert (status, named in err, Path("out").exists()) == (2, True, False)
+
+
+def test_someone_elses_results_are_left_alone(cli):
+    Path("out").mkdir()
+    Path("out/results.csv").write_text("mine")
+    with pytest.raises(UsageError, match=r"results\.csv from elsewhere"):
+        compare(out="out")
+    assert [path.read_text() for path in Path("out").iterdir()] == ["mine"]
+
+
+def test_a_failed_run_is_reported_while_the_others_go_on_and_is_tried_again(cli, quick):
+    command = (*COMPARE, "none.env_kwargs.fault=no licence")
+    Path("broken").touch()
+    status, out, err = cli(*command)
+    results = rows("out/results.csv")
+    assert (status, err.count("RuntimeError: no licence"), table(out)["none"][-1]) == (1, 2, "2")
+    assert [row["final_return"] for row in results] == ["", "", "1.0", "1.0"]
+    assert "in step" in Path("out", results[0]["folder"], "error.txt").read_text()
+
+    Path("broken").unlink()
+    assert cli(*command)[0] == 0
+    assert ([row["error"] for row in rows("out/results.csv")], list(Path().rglob("error.txt"))) == ([""] * 4, [])
+
+
+def test_runs_that_end_no_episode_still_have_coverage(cli, no_figures):
+    status, out, _ = cli("compare", *SCRIPTED, "--timesteps", 4, "--seeds", 1, *TINY)
+    assert (status, table(out)) == (0, {"none": ["1", "5"], "noveld": ["1", "5"]})
+    assert Path("out/curves.png").exists()
+
+
+def test_text_in_the_csv_stays_text_and_numbers_stay_numbers(tmp_path):
+    Comparison([RunResult("=1+1", "DQN", "@a,b", 0, final_return=-2.5)], []).write_csv(tmp_path / "results.csv")
+    (row,) = rows(tmp_path / "results.csv")
+    assert (row["env"], row["exploration"], row["final_return"]) == ("'=1+1", "'@a,b", "-2.5")
+
+
+def test_a_signal_saves_the_run_under_way_and_starts_no_other(cli, quick, at_step):
+    command = ("compare", *SCRIPTED, "--episodes", 6, "--seeds", 1, *TINY)
+    at_step[23] = lambda: signal.raise_signal(signal.SIGTERM)
+    status, out, _ = cli(*command)
+    (folder,) = Path("out").glob("*/seed-0")
+    assert (status, "same command" in out, summary(folder)["timesteps"]) == (143, True, 23)
+    at_step.clear()
+    assert (cli(*command)[0], column(folder, "timesteps").tolist()) == (0, [5, 10, 15, 20, 28, 33])
+
+
+@pytest.mark.slow
+def test_a_run_that_kills_its_worker_fails_alone(cli, quick):
+    Path("broken").touch()
+    status, _, err = cli(*COMPARE, "none.env_kwargs.fault=crash", "--seeds", 1, "--workers", 2)
+    assert (status, "killed by signal 9" in err) == (1, True)
+    assert [row["final_return"] for row in rows("out/results.csv")] == ["", "1.0"]
+
+
+@pytest.mark.slow
+def test_a_live_comparison_is_left_alone_and_after_kill_9_its_workers_save_and_it_resumes(cli, quick):
+    command = ("compare", "--env", "tests.cli.tasks:Slow-v0", "--exploration", "none", "--episodes", 900, *TINY)
+    Path("slow").touch()
+    process = start(*command, "--seeds", 2, "--workers", 2)
+    wait_for(lambda: sum(len(rows(file)) > 1 for file in Path("out").glob("*/*/episodes.csv")) == 2, process)
+    status, _, err = cli(*command)
+    assert (status, "Another process" in err, process.poll()) == (2, True, None)
+    process.kill()
+    process.communicate(timeout=60)  # the workers hold its pipe until they end
+    saved = {file.parent: episodes(file.parent) for file in Path("out").glob("*/*/checkpoint.zip")}
+    assert [1 < len(done) == summary(folder)["episodes"] < 900 for folder, done in saved.items()] == [True, True]
+
+    Path("slow").unlink()
+    assert cli(*command, "--seeds", 2)[0] == 0
+    for folder, done in saved.items():
+        assert (episodes(folder)[: len(done)], len(episodes(folder))) == (done, 900)
