@@ -54,11 +54,13 @@ def run_locally(jobs: Sequence[Job], workers: int, on_progress: Callable[[Path, 
             raise_if_stop_requested()
             yield job, run_job(job, partial(on_progress, job.path))
         return
-    work = partial(_run_on_threads, max(th.get_num_threads() // workers, 1))
+    work = partial(_run_in_worker, max(th.get_num_threads() // workers, 1))
     for job, outcome in map_in_processes(work, jobs, workers, lambda job, share: on_progress(job.path, share)):
         yield job, Failure.of(outcome) if isinstance(outcome, WorkerDied) else outcome
 
 
-def _run_on_threads(threads: int, job: Job, on_progress: Callable[[float], None]) -> Failure | None:
+def _run_in_worker(threads: int, job: Job, on_progress: Callable[[float], None]) -> Failure | None:
     th.set_num_threads(threads)  # or each worker with a large network would take every core
-    return run_job(job, on_progress)
+    failure = run_job(job, on_progress)
+    gc.freeze()  # what is left is the libraries, which each later collection would spend 0.1 s on
+    return failure
