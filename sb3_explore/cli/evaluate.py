@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=whole_number, default=0, metavar="N", help="of the episodes (default: 0)")
     parser.add_argument("--last", action="store_true", help="play the last agent, not the best")
+    parser.add_argument("--video", metavar="FILE.gif", help="also show one episode in this file")
     acting = parser.add_mutually_exclusive_group()
     acting.add_argument(
         "--greedy",
@@ -33,8 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from sb3_explore.experiments.evaluation import evaluate_run
 
-    returns, lengths, file, acting = evaluate_run(args.folder, args.episodes, args.seed, args.deterministic, args.last)
+    returns, lengths, file, acting = evaluate_run(
+        args.folder, args.episodes, args.seed, args.deterministic, args.last, args.video
+    )
     print(
         f"Mean return {returns.mean():.2f} ± {returns.std():.2f} (standard deviation) over {len(returns)} episodes, "
         f"mean length {lengths.mean():.1f}. The agent in {file.name} {acting}."
     )
+    if args.video is not None:
+        print(f"Video: {args.video}")

@@ -18,21 +18,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stop-when-solved", action="store_true", default=None, help="stop at the target")
     parser.add_argument("--figure", metavar="NAME", help="save the figures as NAME-return.png and NAME-bonus.png")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
+    parser.add_argument("--init", metavar="RUN", help="start from the last agent and the bonus of this run folder")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --out")
 
 
 def run(args: argparse.Namespace) -> None:
-    layers = settings_layers(args, "seed", "stop_when_solved", "figure")
+    layers = settings_layers(args, "seed", "stop_when_solved", "figure", "init")
     if args.resume and args.out is None:
         raise UsageError("--resume needs --out, to say which run goes on.")
     from sb3_explore.experiments import Settings, train
     from sb3_explore.experiments.folder import RunFolder
+    from sb3_explore.experiments.settings.tables import merge
+    from sb3_explore.experiments.settings.values import is_none
+    from sb3_explore.experiments.transfer import inherited_settings
 
     if args.resume:
         layers.insert(0, RunFolder(args.out).read_config())
         if any(layer.keys() & {"episodes", "timesteps"} for layer in layers[1:]):
             layers.insert(1, {"stop_when_solved": False})
-    elif {key for layer in layers for key in layer} <= {"seed", "figure"}:
+    elif not is_none((given := merge(*layers)).get("init")):
+        layers.insert(0, inherited_settings(given))
+    elif given.keys() <= {"seed", "figure"}:
         layers.append({"stop_when_solved": True})
     settings = Settings.resolve(*layers)
     out = args.out or new_folder(f"{settings.name}-seed{settings.seed}")

@@ -40,6 +40,8 @@ def from_preset(
     resolved = Settings.resolve(chosen, algorithm=algorithm, env=env, **settings)
     if resolved.algorithm not in WITH_OWN_BONUS:
         raise UsageError(f"from_preset makes DQN or PPO. For {resolved.algorithm}, use sb3_explore.experiments.train.")
+    if resolved.init is not None:
+        raise UsageError("from_preset makes a new model. For init, use sb3_explore.experiments.train.")
     return make_model(resolved)
 
 

@@ -1,6 +1,7 @@
 """How a trained agent does on the task's own reward."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +12,14 @@ from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
 from sb3_explore.core.bonus import derive_seed
-from sb3_explore.errors import check_bool, check_integer
+from sb3_explore.errors import UsageError, check_bool, check_integer
 from sb3_explore.experiments.agents import SavedAgent, reading
 from sb3_explore.experiments.algorithms import DETERMINISTIC, EPSILON_GREEDY, ON_POLICY
 from sb3_explore.experiments.build import normalized, torch_threads
-from sb3_explore.experiments.environments import make_envs
+from sb3_explore.experiments.environments import make_bare_env, make_envs
 from sb3_explore.experiments.folder import RunFolder
 from sb3_explore.experiments.settings import Settings
+from sb3_explore.experiments.video import Camera, Film
 
 #: Where the environment has no time limit, a policy could walk in circles for ever.
 STEP_LIMIT = 10_000
@@ -39,22 +41,29 @@ def evaluate(
     seed: int = 0,
     deterministic: bool | None = None,
     last: bool = False,
+    video: str | os.PathLike[str] | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Play the best agent in a run folder, and return the environment's own return and the length of each episode.
 
     :param deterministic: act greedily, or sample. If left out, the agent acts as its policy was trained to: DQN,
         QR-DQN, TD3 and DDPG greedily, and the others by sampling.
     :param last: play the last agent instead
+    :param video: a GIF file, in which to show one more episode
     """
-    return evaluate_run(run, episodes, seed, deterministic, last)[:2]
+    return evaluate_run(run, episodes, seed, deterministic, last, video)[:2]
 
 
 def evaluate_run(
-    run: str | os.PathLike[str], episodes: int, seed: int, deterministic: bool | None, last: bool
+    run: str | os.PathLike[str],
+    episodes: int,
+    seed: int,
+    deterministic: bool | None,
+    last: bool,
+    video: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Like :func:`evaluate`, and also say which agent played and how."""
     episodes, seed = check_integer("episodes", episodes), check_integer("seed", seed, 0)
-    folder = RunFolder(run)
+    folder, film = RunFolder(run), None if video is None else Film(video)
     settings = Settings.resolve(folder.read_config())
     if deterministic is None:
         deterministic = settings.algorithm in DETERMINISTIC
@@ -63,10 +72,22 @@ def evaluate_run(
     venv = make_envs(settings, n_envs=1)
     with reading(files.model):
         model = SavedAgent.read(files, settings).load(settings, venv)
-    model.set_random_seed(derive_seed(seed, stream=1))  # for the sampled actions
     venv.close()
+    if film is not None:
+        model.set_random_seed(derive_seed(seed, stream=1))
+        play(model, _filmed(settings, film), 1, seed, deterministic)
+        film.save()
+    model.set_random_seed(derive_seed(seed, stream=1))  # for the sampled actions
     returns, lengths = play(model, settings, episodes, seed, deterministic)
     return Evaluation(returns, lengths, files.model, _describe_acting(model, settings.algorithm, deterministic))
+
+
+def _filmed(settings: Settings, film: Film) -> Settings:
+    with make_bare_env(settings.env, settings.env_kwargs) as env:
+        if "rgb_array" not in env.metadata.get("render_modes", ()):
+            raise UsageError(f'There can be no video of {settings.env}: "rgb_array" is not among its render_modes.')
+    wrappers = [{"class": Camera, "film": film}, *settings.wrappers]
+    return replace(settings, env_kwargs=settings.env_kwargs | {"render_mode": "rgb_array"}, wrappers=wrappers)
 
 
 def _describe_acting(model: Any, algorithm: str, deterministic: bool) -> str:

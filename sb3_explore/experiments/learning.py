@@ -16,6 +16,7 @@ from sb3_explore.experiments.scores import Scoreboard
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.rules import MAX_COUNT
 from sb3_explore.experiments.soundness import DIVERGED, SUSPECT_WEIGHT, has_diverged
+from sb3_explore.experiments.transfer import start_from
 
 
 def share_spent(settings: Settings, board: Scoreboard, timesteps: int) -> float:
@@ -44,6 +45,8 @@ class Learner:
             self._bonus_callback = make_bonus_callback(settings)
             if self._bonus_callback is not None:
                 self._bonus_callback.connect(self.model)
+            if model is None and settings.init is not None:
+                start_from(self.model, settings)
 
     def __enter__(self) -> "Learner":
         return self

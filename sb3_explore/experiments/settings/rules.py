@@ -11,7 +11,7 @@ from functools import partial
 from inspect import Parameter
 from itertools import pairwise
 from numbers import Integral, Real
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, choose
@@ -81,6 +81,11 @@ def _folder(name: str, value: Any) -> Any:
     return value
 
 
+def _absolute_folder(name: str, value: Any) -> str:
+    """The run may be resumed or repeated from another working directory."""
+    return str(Path(_folder(name, value)).resolve())
+
+
 def _file_name(name: str, value: Any) -> str:
     if not str(value) or PurePath(str(value)).name != str(value):
         raise UsageError(f"{name} is a name for files inside the run folder, not a path: {str(value)!r}.")
@@ -108,6 +113,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("target_return", "target_length"), check_number),
     **dict.fromkeys(("n_envs", "frame_stack", "threads"), _count(high=1_024)),
     "figure": _file_name,
+    "init": _absolute_folder,
     "wrappers": _wrappers,
     # The algorithm.
     **dict.fromkeys(SCHEDULES, _number_or_schedule),

@@ -54,6 +54,7 @@ class Settings:
     normalize: bool = False
     threads: int | None = None
     policy: str | None = None
+    init: str | None = None
     figure: str | None = None
     figure_dimensions: list[int] | None = None
     live: bool = True
