@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=whole_number, metavar="N", help="the first of them (default: 0)")
     parser.add_argument("--stop-when-solved", action="store_true", default=None, help="stop each run at the target")
     parser.add_argument("--workers", type=whole_number, metavar="N", help="processes on this machine (default: 1)")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="of a dask.distributed cluster, to run there instead")
     parser.add_argument(
         "--out", type=Path, default=Path("runs", "compare"), metavar="DIR", help="its folder (default: runs/compare)"
     )
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     from sb3_explore.experiments.comparing.runner import ERROR, FILES, compare
 
     try:
-        comparison = compare(*layers, out=args.out, progress_bar=True, **options)
+        comparison = compare(*layers, out=args.out, scheduler=args.scheduler, progress_bar=True, **options)
     except KeyboardInterrupt:
         say("Interrupted. The same command goes on from here.", sys.stdout)
         raise

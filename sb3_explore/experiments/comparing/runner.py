@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from sb3_explore.errors import UsageError, check_integer
+from sb3_explore.experiments.comparing.cluster import connect, recall_runs, run_on_cluster
 from sb3_explore.experiments.comparing.curves import Curves, save_curves
 from sb3_explore.experiments.comparing.jobs import Outcomes, run_locally
 from sb3_explore.experiments.comparing.plan import Experiment, Job, plan
@@ -32,6 +33,7 @@ def compare(
     out: str | os.PathLike[str],
     seeds: int = 5,
     workers: int = 1,
+    scheduler: str | None = None,
     progress_bar: bool = False,
     **settings: Any,
 ) -> Comparison:
@@ -42,19 +44,25 @@ def compare(
     :param layers: tables of settings, each laid over the last
     :param seeds: how many, counting up from the setting ``seed``
     :param workers: processes on this machine. With more than one, call this under ``if __name__ == "__main__":``.
+    :param scheduler: the address of a ``dask.distributed`` cluster, which runs everything in place of ``workers``
     :param settings: more settings. ``env``, ``algorithm`` and ``exploration`` may be lists.
     """
     seeds, workers = check_integer("seeds", seeds, 1, MAX_SEEDS), check_integer("workers", workers, 1, MAX_WORKERS)
+    if scheduler is not None and workers > 1:
+        raise UsageError("Give --workers or --scheduler, not both. A cluster has its own workers.")
     folder = Path(out)
     experiments = plan([*layers, settings], seeds, folder)
-    with deferring_signals(), locked(folder):
+    with deferring_signals(), locked(folder), ExitStack() as stack:
         _check_folder(folder)
         jobs = _missing_jobs(experiments)
+        client = stack.enter_context(connect(scheduler)) if scheduler is not None and jobs else None
+        recall_runs(folder)
         remove_drafts(folder)
         write_table(folder / _MARKER, {"format_version": FORMAT_VERSION})
         total = seeds * len(experiments)
         with closing(RunsBar(total, total - len(jobs), is_shown=progress_bar)) as bar:
-            errors = _collect(run_locally(jobs, workers, bar.advance), bar)
+            outcomes = run_on_cluster(client, jobs, folder) if client else run_locally(jobs, workers, bar.advance)
+            errors = _collect(outcomes, bar)
         return _report(experiments, errors, folder)
 
 
