@@ -88,7 +88,7 @@ def score(experiment: Experiment, runs: Sequence[RunResult]) -> Score:
         final_return=_middle(returns),
         interval=bootstrap_interval(returns) if len(returns) > 1 else None,
         final_length=None if settings.target_length is None else _middle(_known(own, "final_length")),
-        solved=len(_known(own, "solved_at_episode")) if settings.has_target else None,
+        solved=len(_known(own, "solved_at_episode")) if settings.has_target and failed < len(own) else None,
         beats_control=probability_of_improvement(returns, control) if returns and control else None,
         coverage=_middle(_known(own, "coverage")),
     )

@@ -18,14 +18,13 @@ from sb3_explore.experiments.learning import is_finished
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.processes import MAX_WORKERS
 from sb3_explore.experiments.progress import RunsBar
-from sb3_explore.experiments.settings.tables import read_table, write_table
-from sb3_explore.files import check_format_version, remove_drafts, replacing
+from sb3_explore.experiments.settings.tables import read_text
+from sb3_explore.files import remove_drafts, replacing
 
-FORMAT_VERSION = 1
 MAX_SEEDS = 1_000
 FILES = RESULTS, CURVES = "results.csv", "curves.png"
 ERROR = "error.txt"
-_MARKER = ".comparison.toml"
+_FIRST_COLUMNS = "env,algorithm,exploration,seed,final_return,"
 
 
 def compare(
@@ -58,7 +57,6 @@ def compare(
         client = stack.enter_context(connect(scheduler)) if scheduler is not None and jobs else None
         recall_runs(folder)
         remove_drafts(folder)
-        write_table(folder / _MARKER, {"format_version": FORMAT_VERSION})
         total = seeds * len(experiments)
         with closing(RunsBar(total, total - len(jobs), is_shown=progress_bar)) as bar:
             outcomes = run_on_cluster(client, jobs, folder) if client else run_locally(jobs, workers, bar.advance)
@@ -68,9 +66,9 @@ def compare(
 
 def _check_folder(folder: Path) -> None:
     """Raise if the comparison would overwrite files that are not its own."""
-    if (folder / _MARKER).exists():
-        check_format_version(folder, read_table(folder / _MARKER).get("format_version", 1), FORMAT_VERSION)
-    elif taken := next((name for name in FILES if (folder / name).exists()), None):
+    if (folder / RESULTS).exists() and read_text(folder / RESULTS).startswith(_FIRST_COLUMNS):
+        return
+    if taken := next((name for name in FILES if (folder / name).exists()), None):
         raise UsageError(f"{folder} already holds a {taken} from elsewhere. Choose another --out.")
 
 
