@@ -48,8 +48,8 @@ def start(*arguments, **options):
     """Start the command in a process of its own."""
     command = [sys.executable, "-m", "sb3_explore", *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
-    # A test run in the background ignores Ctrl-C, and its children would too.
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # A test run in the background or under nohup ignores these, and its children would too.
+    options["preexec_fn"] = lambda: [signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGHUP)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | options
     return subprocess.Popen(command, env=environment, text=True, **options)
 
