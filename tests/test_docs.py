@@ -63,6 +63,7 @@ def test_long_commands_parse_and_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
+@pytest.mark.slow
 def test_the_tables_say_what_the_stored_runs_do(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     script = runpy.run_path(str(ROOT / "scripts" / "results_page.py"))

@@ -91,12 +91,12 @@ class DiesAsAFinalist(Own):
 
 
 class Counted(gym.Env):
-    """Episodes of two steps, each with the reward ``pay``. It goes wrong for as long as the file ``broken`` exists."""
+    """Episodes of two steps, each with the reward ``payoff``. It goes wrong while the file ``broken`` exists."""
 
     observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
 
-    def __init__(self, pay=0.5, fault=""):
-        self._pay, self._fault = pay, fault
+    def __init__(self, payoff=0.5, fault=""):
+        self._payoff, self._fault = payoff, fault
 
     def reset(self, seed=None, options=None):
         self._steps = 0
@@ -108,7 +108,7 @@ class Counted(gym.Env):
                 os.kill(os.getpid(), signal.SIGKILL)
             raise RuntimeError(self._fault)
         self._steps += 1
-        return self._steps, self._pay, self._steps == 2, False, {}
+        return self._steps, self._payoff, self._steps == 2, False, {}
 
 
 class Slow(Scripted):

@@ -50,7 +50,7 @@ def test_a_run_is_the_one_that_train_makes_and_evaluate_and_plot_read_it(cli):
 
 
 def test_the_table_judges_each_bonus_against_the_control_on_the_environments_own_return(cli, quick):
-    more = ("reward_coef=9", "tabular.env_kwargs.pay=2", "--episodes", 100, "--target-return", 3)
+    more = ("reward_coef=9", "tabular.env_kwargs.payoff=2", "--episodes", 100, "--target-return", 3)
     status, out, _ = cli(*COMPARE, *more)
     assert (status, table(out)) == (
         0,
@@ -64,9 +64,12 @@ def test_the_table_judges_each_bonus_against_the_control_on_the_environments_own
 def test_each_task_and_algorithm_has_its_own_control_and_row_of_panels(cli, no_figures, monkeypatch):
     drawn = []
     monkeypatch.setattr(Figure, "savefig", lambda figure, path, **_: drawn.append(figure) or path.touch())
-    tasks, pay = [COUNTED[1], COUNTED[1].casefold(), "tests.cli.tasks:with_defaults-v0"], {"env_kwargs": {"pay": 2}}
+    tasks, payoff = (
+        [COUNTED[1], COUNTED[1].casefold(), "tests.cli.tasks:with_defaults-v0"],
+        {"env_kwargs": {"payoff": 2}},
+    )
     common = {"exploration": [None, "tabular"], "episodes": 2, "seeds": 1, "out": "out"}
-    comparison = compare(env=tasks[:2], algorithm=["a2c", "DQN"], DQN=pay | {"buffer_size": 9}, **common)
+    comparison = compare(env=tasks[:2], algorithm=["a2c", "DQN"], DQN=payoff | {"buffer_size": 9}, **common)
     assert [(s.algorithm, s.exploration, s.final_return, s.beats_control) for s in comparison.scores] == [
         ("A2C", "none", 1, None),
         ("A2C", "tabular", 1, 0.5),

@@ -140,7 +140,7 @@ def test_a_diverged_trial_does_not_end_the_study(cli):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGHUP])
 def test_a_stopped_workers_trial_is_run_again(cli, how):
-    command = (*TUNE, "--trials", 1, "--episodes", 60, "--set", "tune.grace_period=3", "train_freq=1")
+    command = (*TUNE, "--trials", 1, "--episodes", 150, "--set", "tune.grace_period=3", "train_freq=1")
     process = start(*command)
     wait_for(lambda: a_trial_is_under_way() and "bonus_kwargs.learning_rate" in trials()[0].params, process)
     process.send_signal(how)
