@@ -140,7 +140,9 @@ def test_a_diverged_trial_does_not_end_the_study(cli):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGHUP])
 def test_a_stopped_workers_trial_is_run_again(cli, how):
-    command = (*TUNE, "--trials", 1, "--episodes", 150, "--set", "tune.grace_period=3", "train_freq=1")
+    slow = ("--env", "tests.cli.tasks:Slow-v0", "--episodes", 500)
+    command = (*TUNE, *slow, "--trials", 1, "--set", "tune.grace_period=3")
+    Path("slow").touch()  # or the trial could be over before it is seen
     process = start(*command)
     wait_for(lambda: a_trial_is_under_way() and "bonus_kwargs.learning_rate" in trials()[0].params, process)
     process.send_signal(how)
@@ -149,6 +151,7 @@ def test_a_stopped_workers_trial_is_run_again(cli, how):
     assert [trial.state for trial in queued] == [TrialState.WAITING] * (how != signal.SIGKILL)
     assert not finished()
 
+    Path("slow").unlink()
     assert cli(*command)[0] == 0
     assert [trial.params for trial in finished()] == [lost.params]
 
