@@ -1,7 +1,7 @@
 """Writing a file so that a failure leaves the previous one whole, and checking the format of one that is read."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -39,6 +39,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def refuse_taken(folder: Path, names: Iterable[str]) -> None:
+    """Raise if writing these files would overwrite someone else's."""
+    if taken := next((name for name in names if (folder / name).exists()), None):
+        raise UsageError(f"{folder} already holds a {taken} from elsewhere. Choose another --out.")
 
 
 def remove_drafts(folder: Path) -> None:

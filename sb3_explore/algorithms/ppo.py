@@ -298,7 +298,6 @@ class DualCriticPPO(BonusAlgorithm, PPO):
         include: Iterable[str] | None = None,
     ) -> None:
         """Save the model with its bonus. The bonus critic goes among the plain data, so stock PPO can load the rest."""
-        self._sync_reward()
         if (state := self._bonus_critic_state()) is not None:
             vars(self)["bonus_critic_state"] = base64.b64encode(archive.dumps(state)).decode()
         try:

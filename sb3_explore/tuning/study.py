@@ -17,7 +17,7 @@ from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.processes import MAX_WORKERS, run_in_processes
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.tables import flatten, nest, read_table, write_table
-from sb3_explore.files import remove_drafts
+from sb3_explore.files import refuse_taken, remove_drafts
 from sb3_explore.tuning import report
 from sb3_explore.tuning.finalists import rerun_finalists
 from sb3_explore.tuning.objective import MAX_SEEDS, Objective
@@ -130,5 +130,5 @@ def _check_folder(folder: Path, name: str) -> None:
     if stored.get("preset") is False and "tune.study_name" in stored:
         if (other := str(stored["tune.study_name"])) != name:
             raise UsageError(f"{folder} holds the results of another study, {other!r}. Choose another --out.")
-    elif taken := next((file for file in FILES if (folder / file).exists()), None):
-        raise UsageError(f"{folder} already holds a {taken} from elsewhere. Choose another --out.")
+    else:
+        refuse_taken(folder, FILES)

@@ -19,7 +19,7 @@ from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.processes import MAX_WORKERS
 from sb3_explore.experiments.progress import RunsBar
 from sb3_explore.experiments.settings.tables import read_text
-from sb3_explore.files import remove_drafts, replacing
+from sb3_explore.files import refuse_taken, remove_drafts, replacing
 
 MAX_SEEDS = 1_000
 FILES = RESULTS, CURVES = "results.csv", "curves.png"
@@ -66,10 +66,9 @@ def compare(
 
 def _check_folder(folder: Path) -> None:
     """Raise if the comparison would overwrite files that are not its own."""
-    if (folder / RESULTS).exists() and read_text(folder / RESULTS).startswith(_FIRST_COLUMNS):
-        return
-    if taken := next((name for name in FILES if (folder / name).exists()), None):
-        raise UsageError(f"{folder} already holds a {taken} from elsewhere. Choose another --out.")
+    is_own = (folder / RESULTS).exists() and read_text(folder / RESULTS).startswith(_FIRST_COLUMNS)
+    if not is_own:
+        refuse_taken(folder, FILES)
 
 
 def _missing_jobs(experiments: Sequence[Experiment]) -> list[Job]:
