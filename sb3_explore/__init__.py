@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sb3_explore.attach import BonusCallback, BonusWrapper, VecBonusWrapper
     from sb3_explore.bonuses import (
         E3B,
+        ETD,
         ICM,
         NGU,
         RE3,
@@ -36,6 +37,7 @@ __version__ = "0.3.0"
 
 __all__ = [
     "E3B",
+    "ETD",
     "ICM",
     "NGU",
     "RE3",

@@ -24,7 +24,7 @@ from sb3_explore.core import Bonus, Observations
 from sb3_explore.core.snapshots import from_recipe
 from sb3_explore.envs.adapters import as_vec_env
 from sb3_explore.errors import UsageError, check_bool, check_number
-from sb3_explore.features.extractors import StandardizedExtractor
+from sb3_explore.features.extractors import GridExtractor, StandardizedExtractor, standardizers
 from sb3_explore.features.spaces import parts
 from sb3_explore.files import replacing
 from sb3_explore.networks.plain import has_replaced_method
@@ -46,7 +46,7 @@ class BonusAlgorithm(BaseAlgorithm):
     _is_watched = True
     #: Whether the bonus is the one that the loaded file was trained with.
     _has_saved_bonus = True
-    _standardizers: Sequence[StandardizedExtractor] = ()
+    _standardizers: Sequence[StandardizedExtractor | GridExtractor] = ()
 
     def _set_bonus(
         self,
@@ -153,9 +153,9 @@ class BonusAlgorithm(BaseAlgorithm):
         total_timesteps, callback = super()._setup_learn(*args, **kwargs)
         self._start_episodes(was_reset=self._last_obs is not before)
         self._choose_back_ends()
-        self._standardizers = [part for part in self.policy.modules() if isinstance(part, StandardizedExtractor)]
+        self._standardizers = standardizers(self.policy)
         if (
-            self._standardizers
+            any(isinstance(part, StandardizedExtractor) for part in self._standardizers)
             and self.policy.normalize_images
             and any(map(is_image_space, parts(self.observation_space)))
         ):

@@ -22,6 +22,8 @@ class BonusColumns(RolloutBuffer):
     bonus_values: np.ndarray | None = None
     bonus_advantages: np.ndarray | None = None
     bonus_returns: np.ndarray | None = None
+    #: A GRU policy's memory before each step, as [steps, environments, units]. None for any other policy.
+    states: np.ndarray | None = None
     #: The λ of both critics' targets, if it is not that of the advantages.
     value_gae_lambda: float | None = None
     #: Which rows of the flattened rollout the latest sample holds.
@@ -94,6 +96,12 @@ class BonusColumns(RolloutBuffer):
         if self.value_gae_lambda is not None:
             gains = gae(rewards, values, next_values, ends, gamma, self.value_gae_lambda)
         return advantages, (values + gains).astype(np.float32)
+
+    def sampled_states(self) -> np.ndarray | None:
+        if self.states is None:
+            return None
+        envs, steps = np.divmod(self.sampled_rows, self.buffer_size)
+        return self.states[steps, envs]
 
     def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
         self.sampled_rows = batch_inds

@@ -11,6 +11,8 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.dqn import policies as stock_policies
 
+from sb3_explore.algorithms.deep_exploration import RandomizedValues
+from sb3_explore.algorithms.distinct_pairs import DistinctPairs
 from sb3_explore.algorithms.lookahead import Batch, cut
 from sb3_explore.algorithms.off_policy import BonusOffPolicy
 from sb3_explore.algorithms.policies import DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
@@ -19,11 +21,15 @@ from sb3_explore.algorithms.replay import ReplaySample, is_stock_buffer
 from sb3_explore.attach.reward import BonusCoef
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.core.transitions import take
-from sb3_explore.errors import UsageError, check_bool, check_integer, choose
+from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, choose
 from sb3_explore.features.spaces import rows_at_once
 from sb3_explore.formulas.losses import td_loss, td_targets
 from sb3_explore.networks import FlatNetwork, choose_network
 from sb3_explore.networks.modules import follow
+
+
+_INDEX_DIM = 4
+_MOST_INDICES = 1024
 
 
 class BonusDQN(BonusOffPolicy, DQN):
@@ -39,6 +45,10 @@ class BonusDQN(BonusOffPolicy, DQN):
     :param loss: ``"huber"``, as in SB3, or ``"mse"``
     :param double_q: let the online network pick the action at s′, and the target network value it
     :param target_update_unit: what ``target_update_interval`` counts: ``"step"``, as in SB3, or ``"gradient_step"``
+    :param deep_exploration: in place of ε-greedy, follow random guesses at Q for a whole episode, as HyperAgent does
+    :param prior_scale: how far those guesses differ for an action that was never tried, in the units of Q
+    :param n_indices: how many guesses to take the highest of; more is more optimistic
+    :param distinct_replay: sample each state and action equally often, by its latest step. For deterministic tasks.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -60,10 +70,16 @@ class BonusDQN(BonusOffPolicy, DQN):
         loss: str = "huber",
         double_q: bool = False,
         target_update_unit: str = "step",
+        deep_exploration: bool = False,
+        prior_scale: float = 1.0,
+        n_indices: int = 8,
+        distinct_replay: bool = False,
         **kwargs: Any,
     ) -> None:
         self._set_bonus(bonus, bonus_coef, reward_coef, bonus_kwargs, normalize_reward)
         self.loss, self.double_q, self.target_update_unit = loss, double_q, target_update_unit
+        self.deep_exploration, self.prior_scale, self.n_indices = deep_exploration, prior_scale, n_indices
+        self.distinct_replay = distinct_replay
         super().__init__(policy, env, *args, **kwargs)
 
     def _setup_model(self) -> None:
@@ -73,13 +89,32 @@ class BonusDQN(BonusOffPolicy, DQN):
             self.target_update_interval = check_integer("target_update_interval", self.target_update_interval)
         if getattr(self.action_space, "start", 0):
             raise UsageError(f"SB3 numbers actions from 0, so it cannot act in {self.action_space}. Add a wrapper.")
+        self._setup_deep_exploration()
         self._setup_bonus()
         super()._setup_model()
+        is_plain = is_stock_buffer(self.replay_buffer) and not self.optimize_memory_usage
+        if check_bool("distinct_replay", self.distinct_replay) and not is_plain:
+            raise UsageError("distinct_replay needs one of SB3's plain replay buffers, without optimize_memory_usage.")
         self._backends = QNetworks(rows_at_once(self.observation_space))
+
+    def _setup_deep_exploration(self) -> None:
+        check_number("prior_scale", self.prior_scale, 0, above=True)
+        self.n_indices = check_integer("n_indices", self.n_indices, high=_MOST_INDICES)
+        if check_bool("deep_exploration", self.deep_exploration):
+            if not issubclass(self.policy_class, DQNMlpPolicy):
+                raise UsageError(f"deep_exploration needs one of BonusDQN's policies, not {self.policy_class.__name__}.")
+            self.policy_kwargs = {"index_dim": _INDEX_DIM} | self.policy_kwargs
+            self.exploration_initial_eps = self.exploration_final_eps = 0.0
+        if self.deep_exploration != bool(self.policy_kwargs.get("index_dim")):
+            raise UsageError("A policy has an index_dim above 0 under deep_exploration, and only then.")
 
     def _choose_back_ends(self) -> None:
         self._choose_online(to_train=True)
         self._backends.target = choose_network(self._backends.target_backends, self.q_net_target, None, to_train=False)
+        if self.deep_exploration:
+            policy: Any = self.policy
+            prior = choose_network(self._backends.prior_backends, policy.prior, None, to_train=False)
+            self._backends.randomized = RandomizedValues(prior, policy.index_dim, self.prior_scale, self.n_indices)
 
     def _choose_online(self, to_train: bool) -> None:
         networks, policy = self._backends, self.policy
@@ -91,6 +126,8 @@ class BonusDQN(BonusOffPolicy, DQN):
     def _start_episodes(self, was_reset: bool) -> None:
         super()._start_episodes(was_reset)
         self._backends.batches_ahead.clear()
+        if was_reset:
+            self._backends.indices = None
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
@@ -99,7 +136,9 @@ class BonusDQN(BonusOffPolicy, DQN):
         has_own_predict = self._is_watched and getattr(self.predict, "__func__", None) is not DQN.predict
         if self.num_timesteps < learning_starts or has_own_predict:
             return super()._sample_action(learning_starts, action_noise, n_envs)
-        if n_envs == 1:
+        if self.deep_exploration:
+            actions = self._optimistic_actions()
+        elif n_envs == 1:
             is_random = np.random.rand() < self.exploration_rate
             actions = np.array([self.action_space.sample()]) if is_random else self._greedy_actions()
         else:
@@ -116,6 +155,30 @@ class BonusDQN(BonusOffPolicy, DQN):
         if networks.acts_greedily:
             return networks.online.predict(networks.online.encode(self._last_obs)).argmax(1)
         return self.policy.predict(self._last_obs)[0]  # type: ignore[arg-type]
+
+    def _optimistic_actions(self) -> np.ndarray:
+        networks = self._backends
+        if self._is_watched:
+            self._choose_back_ends()
+        if type(online := networks.online) is not FlatNetwork:
+            self.policy.set_training_mode(False)
+        assert networks.randomized is not None
+        if networks.indices is None:
+            networks.indices = networks.randomized.draw_indices(self.n_envs)
+        outputs = online.predict(online.encode(self._last_obs))
+        return networks.randomized.values(self._last_obs, networks.indices, outputs)[0].argmax(1)
+
+    def _end_episode(self, env: int) -> None:
+        if self._backends.indices is not None:
+            self._backends.indices[env] = np.random.standard_normal(self._backends.indices.shape[1:])
+
+    def _draw_places(self, size: int) -> np.ndarray:
+        if not self.distinct_replay:
+            return super()._draw_places(size)
+        networks = self._backends
+        if networks.pairs is None or networks.pairs.buffer is not self.replay_buffer:
+            networks.pairs = DistinctPairs(self.replay_buffer)
+        return networks.pairs.draw(size)
 
     def _on_step(self) -> None:
         self._n_calls += 1
@@ -153,7 +216,13 @@ class BonusDQN(BonusOffPolicy, DQN):
         choosing = values = target.predict(target.encode(sample.next_observations))
         if self.double_q:
             choosing = online.predict(online.encode(sample.next_observations))
-        return td_targets(sample.rewards, sample.discounts, values, choosing).astype(np.float32)
+        if (randomized := self._backends.randomized) is not None:
+            values, *others = randomized.values(
+                sample.next_observations, randomized.draw_indices(), values, *[choosing] * self.double_q
+            )
+            choosing = others[0] if others else values
+        targets = td_targets(sample.rewards, sample.discounts, values, choosing).astype(np.float32)
+        return targets if randomized is None else randomized.targets(sample.observations, sample.actions, targets)
 
     def _prepare(self, size: int) -> Batch:
         sample = self._sample(size)

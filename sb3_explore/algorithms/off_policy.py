@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing, open_safely
 from sb3_explore.algorithms.lookahead import most_calls
-from sb3_explore.algorithms.replay import ReplaySample, from_sb3, is_stock_buffer, sample_plain, store_step
+from sb3_explore.algorithms.replay import ReplaySample, draw_places, from_sb3, is_stock_buffer, sample_plain, store_step
 from sb3_explore.attach.normalization import observation_normalizer
 from sb3_explore.attach.replay import discounts_to_centre_by, end_windows, sample_with_windows
 from sb3_explore.attach.reward import IntrinsicReward, Progress
@@ -95,6 +95,7 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
             for index in dones.nonzero()[0].tolist() if True in dones.tolist() else ():
                 if action_noise is not None:
                     action_noise.reset(**{"indices": [index]} if env.num_envs > 1 else {})
+                self._end_episode(index)
                 num_collected_episodes += 1
                 self._episode_num += 1
                 if log_interval is not None and self._episode_num % log_interval == 0:
@@ -104,6 +105,9 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
         if self.num_timesteps <= learning_starts or not self.gradient_steps:  # no training follows
             self._update_bonus()
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, True)
+
+    def _end_episode(self, env: int) -> None:
+        """For an algorithm that explores in one way for a whole episode."""
 
     def _follow_in_batches(self, observations: Any) -> None:
         self._unfollowed.append(map_arrays(np.copy, observations))
@@ -130,12 +134,15 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
         store_step(replay_buffer, self._last_obs, buffer_action, reward, new_obs, dones, infos)
         self._last_original_obs, self._last_obs = self._last_obs, new_obs
 
+    def _draw_places(self, size: int) -> np.ndarray:
+        return draw_places(self.replay_buffer, size)
+
     def _sample_replay(self, size: int) -> tuple[ReplaySample, IntrinsicReward | None]:
         """Return rows of replay with the task's stream as their rewards, and the reward that holds their bonus."""
         buffer, normalizer = self.replay_buffer, self._vec_normalize_env
         reward = self._sync_reward() if self._is_watched else self.intrinsic_reward
         if is_stock_buffer(buffer):
-            sample, windows = sample_plain(buffer, size, self.gamma, normalizer)
+            sample, windows = sample_plain(buffer, self._draw_places(size), self.gamma, normalizer)
         elif reward is None:
             sample = from_sb3(buffer.sample(size, env=normalizer), self.gamma)
         else:

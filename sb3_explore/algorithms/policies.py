@@ -8,12 +8,15 @@ from typing import Any
 import torch as th
 from stable_baselines3.common import policies
 from stable_baselines3.common.preprocessing import preprocess_obs
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, create_mlp
+from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as dqn_policies
 from torch import nn
 
-from sb3_explore.errors import check_bool
+from sb3_explore.algorithms.recurrent import MlpGruPolicy
+from sb3_explore.errors import check_bool, check_integer
+
+_MOST_INDEX_DIM = 1024
 
 # Format 1 models name PPO's policies by these names.
 PPOMlpPolicy = policies.ActorCriticPolicy
@@ -22,35 +25,56 @@ PPOMultiInputPolicy = policies.MultiInputActorCriticPolicy
 
 
 class DirectQNetwork(dqn_policies.QNetwork):
-    """SB3's ``QNetwork``, with layer normalisation if it is asked for."""
+    """SB3's ``QNetwork``, with layer normalisation if it is asked for.
 
-    def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any) -> None:
+    :param n_outputs: for each action. The first is its value, and deep exploration uses the others.
+    """
+
+    def __init__(self, *args: Any, layer_norm: bool = False, n_outputs: int = 1, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.layer_norm = layer_norm
-        if layer_norm:
-            sizes = self.features_dim, int(self.action_space.n), self.net_arch
-            self.q_net = nn.Sequential(*create_mlp(*sizes, self.activation_fn, post_linear_modules=[nn.LayerNorm]))
+        self.layer_norm, self.n_outputs = layer_norm, n_outputs
+        if layer_norm or n_outputs > 1:
+            sizes = self.features_dim, n_outputs * int(self.action_space.n), self.net_arch
+            norms: list[type[nn.Module]] = [nn.LayerNorm] if layer_norm else []
+            self.q_net = nn.Sequential(*create_mlp(*sizes, self.activation_fn, post_linear_modules=norms))
+
+    def all_outputs(self, obs: PyTorchObs) -> th.Tensor:
+        return super().forward(obs)
+
+    def forward(self, obs: PyTorchObs) -> th.Tensor:
+        outputs = super().forward(obs)
+        return outputs if self.n_outputs == 1 else outputs[:, : int(self.action_space.n)]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm}
+        return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm, "n_outputs": self.n_outputs}
 
 
 class DQNMlpPolicy(dqn_policies.DQNPolicy):
     """SB3's ``DQNPolicy``.
 
     :param layer_norm: normalise each hidden layer before its activation
+    :param index_dim: how many numbers the random index of deep exploration has; 0 for none
     """
 
-    def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, layer_norm: bool = False, index_dim: int = 0, **kwargs: Any) -> None:
         self.layer_norm = check_bool("layer_norm", layer_norm)
+        self.index_dim = check_integer("index_dim", index_dim, 0, _MOST_INDEX_DIM)
         super().__init__(*args, **kwargs)
+        if self.index_dim:
+            self.prior = self._make_network(self.index_dim).requires_grad_(False).eval()
+            for layer in self.prior.modules():
+                if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+                    nn.init.zeros_(layer.bias)  # or it would be much the same in every state
+
+    def _make_network(self, n_outputs: int) -> DirectQNetwork:
+        net_args = self._update_features_extractor(self.net_args, features_extractor=None)
+        return DirectQNetwork(layer_norm=self.layer_norm, n_outputs=n_outputs, **net_args).to(self.device)
 
     def make_q_net(self) -> DirectQNetwork:
-        net_args = self._update_features_extractor(self.net_args, features_extractor=None)
-        return DirectQNetwork(layer_norm=self.layer_norm, **net_args).to(self.device)
+        return self._make_network(1 + self.index_dim)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm}
+        return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm, "index_dim": self.index_dim}
 
 
 class DQNCnnPolicy(DQNMlpPolicy, dqn_policies.CnnPolicy):
@@ -87,14 +111,19 @@ class BonusCritic(nn.Module):
         self.optimizer = policy.optimizer_class(self.parameters(), **settings)
 
     @property
-    def extractor(self) -> BaseFeaturesExtractor:
-        own = self.features_extractor
-        return self.policy.vf_features_extractor if own is None else own
+    def extractor(self) -> Any:
+        """The module whose outputs it reads."""
+        own, policy = self.features_extractor, self.policy
+        if isinstance(policy, MlpGruPolicy):
+            return policy.trunk
+        return policy.vf_features_extractor if own is None else own
 
-    def forward(self, obs: PyTorchObs, features: th.Tensor | None = None) -> th.Tensor:
+    def forward(self, obs: Any, features: th.Tensor | None = None) -> th.Tensor:
         """:param features: what the extractor made of ``obs``, if that is at hand"""
-        if features is None:
-            policy = self.policy
+        policy = self.policy
+        if features is None and isinstance(policy, MlpGruPolicy):
+            features = policy.latent(obs)
+        elif features is None:
             features = self.extractor(preprocess_obs(obs, policy.observation_space, policy.normalize_images))
         return self.value_net(features)
 

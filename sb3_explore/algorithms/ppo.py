@@ -1,7 +1,7 @@
 """PPO with a second critic for the bonus."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch as th
@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
@@ -26,6 +26,7 @@ from sb3_explore.algorithms.buffers import BonusColumns, with_bonus_columns
 from sb3_explore.algorithms.fallback import Fallback
 from sb3_explore.algorithms.policies import BonusCritic
 from sb3_explore.algorithms.ppo_update import run_epochs
+from sb3_explore.algorithms.recurrent import CnnGruPolicy, MlpGruPolicy, MultiInputGruPolicy, with_states
 from sb3_explore.attach.reward import BonusCoef, IntrinsicReward, Progress
 from sb3_explore.attach.standardizing import standard_deviation
 from sb3_explore.bonuses.names import BonusLike
@@ -37,7 +38,7 @@ from sb3_explore.features.spaces import rows_at_once
 from sb3_explore.networks import choose_network
 from sb3_explore.networks.modules import own_random_stream, rescale
 
-#: The final observation at each time limit of a rollout, by step and environment.
+#: The final observation, with any states, at each time limit of a rollout, by step and environment.
 _Finals: TypeAlias = dict[tuple[int, int], Observations]
 
 
@@ -45,7 +46,8 @@ class DualCriticPPO(WithBonusCritic, PPO):
     """PPO on the summed advantage of the task and of the bonus, each from its own critic.
 
     Every keyword of :class:`~stable_baselines3.PPO` works too. ``max_grad_norm`` clips each network on its own, so
-    that a critic's large gradient cannot starve the actor.
+    that a critic's large gradient cannot starve the actor. ``"MlpGruPolicy"``, ``"CnnGruPolicy"`` and
+    ``"MultiInputGruPolicy"`` have a memory.
 
     :param bonus: a bonus, or its class, name or import path; None is the control
     :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
@@ -59,7 +61,12 @@ class DualCriticPPO(WithBonusCritic, PPO):
     :param bonus_value_learning_rate: the bonus critic's; ``learning_rate`` if left out
     """
 
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = PPO.policy_aliases | {
+        policy.__name__: policy for policy in (MlpGruPolicy, CnnGruPolicy, MultiInputGruPolicy)
+    }
     rollout_buffer: BonusColumns
+    #: A GRU policy's memory of what came before ``_last_obs``.
+    _last_states: np.ndarray | None = None
     _last_obs: Any
     _last_episode_starts: np.ndarray
     bonus_critic: BonusCritic | None = None
@@ -133,13 +140,16 @@ class DualCriticPPO(WithBonusCritic, PPO):
         is_box = isinstance(self.action_space, spaces.Box)
         task_rewards = np.zeros_like(buffer.rewards)
         finals: _Finals = {}
+        self._start_states(buffer)
         for n_steps in range(n_rollout_steps):
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                 self.policy.reset_noise(env.num_envs)
+            inputs = with_states(self._last_obs, self._last_states)
             if can_wait:
-                actions = network.sample(self._last_obs)  # type: ignore[union-attr]
+                actions = network.sample(inputs)  # type: ignore[union-attr]
             else:
-                obs_tensor, actions, values, log_probs = network.act(self._last_obs)
+                obs_tensor, actions, values, log_probs = network.act(inputs)
+            next_states = network.next_states
             clipped_actions = self._within_bounds(actions) if is_box else actions
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
@@ -157,7 +167,7 @@ class DualCriticPPO(WithBonusCritic, PPO):
             task_rewards[n_steps] = rewards
             stored = rewards if self.reward_coef == 1 else self.reward_coef * rewards
             if True in dones.tolist():
-                stored = stored + self._bootstrap(network, n_steps, dones, infos, finals)
+                stored = stored + self._bootstrap(network, n_steps, dones, infos, next_states, finals)
             if has_stock_add:
                 if not can_wait:
                     buffer.values[n_steps], buffer.log_probs[n_steps] = (
@@ -168,13 +178,15 @@ class DualCriticPPO(WithBonusCritic, PPO):
             else:
                 buffer.add(self._last_obs, actions, stored, self._last_episode_starts, values, log_probs)
             self._last_obs, self._last_episode_starts = new_obs, dones
+            if buffer.states is not None:
+                buffer.states[n_steps], self._last_states = self._last_states, next_states * ~dones[:, None]
 
         require_finite_rewards(float(task_rewards.sum(dtype=np.float64)))
         if isinstance(network, FlatActorCritic) and has_stock_add:
             self._evaluate_rollout(network, has_estimates=not can_wait)
         if self.normalize_reward:
             task_rewards = self._standardize_rollout(network, task_rewards, finals)
-        values = th.as_tensor(network.values(new_obs)[:, None], device=self.device)
+        values = th.as_tensor(network.values(with_states(new_obs, self._last_states))[:, None], device=self.device)
         self._compute_advantages(network, reward, task_rewards, finals, values)
         callback.update_locals(locals())
         callback.on_rollout_end()
@@ -189,6 +201,17 @@ class DualCriticPPO(WithBonusCritic, PPO):
         self.rollout_buffer = buffer
         return buffer
 
+    def _start_states(self, buffer: BonusColumns) -> None:
+        """Go on from the last rollout's memory, wherever its episodes go on."""
+        if not isinstance(self.policy, MlpGruPolicy):
+            buffer.states = self._last_states = None
+            return
+        shape = self.n_envs, self.policy.gru_hidden_size
+        if self._last_states is None or self._last_states.shape != shape:
+            self._last_states = np.zeros(shape, np.float32)
+        self._last_states = self._last_states * ~self._last_episode_starts[:, None]
+        buffer.states = np.zeros((buffer.buffer_size, *shape), np.float32)
+
     def _within_bounds(self, actions: np.ndarray) -> np.ndarray:
         if self.policy.squash_output:
             return self.policy.unscale_action(actions)
@@ -201,23 +224,25 @@ class DualCriticPPO(WithBonusCritic, PPO):
         step: int,
         dones: np.ndarray,
         infos: Any,
+        states: np.ndarray | None,
         finals: _Finals,
     ) -> np.ndarray:
         """Return γ·V(final observation) where a time limit has ended the episode, and note it in ``finals``."""
         bootstrap = np.zeros(len(dones), np.float32)
         for env in dones.nonzero()[0].tolist():
             if infos[env].get("TimeLimit.truncated", False) and infos[env].get("terminal_observation") is not None:
-                finals[step, env] = as_row(infos[env]["terminal_observation"])
+                final = as_row(infos[env]["terminal_observation"])
+                finals[step, env] = with_states(final, None if states is None else states[[env]])
                 if not self.normalize_reward:  # whose units are known only at the end of the rollout
                     bootstrap[env] = self.gamma * network.values(finals[step, env]).item()
         return bootstrap
 
     def _over_rollout(self, function: Callable[..., np.ndarray], *columns: Any) -> np.ndarray:
-        """Apply ``function`` to the rows of some of the buffer's arrays, and return [steps, environments]."""
+        """Apply ``function`` to the policy's inputs and these of the buffer's arrays. Return [steps, environments]."""
         buffer, size = self.rollout_buffer, rows_at_once(self.observation_space)
-        rows = buffer.in_order(columns)
+        rows = buffer.in_order((with_states(buffer.observations, buffer.states), *columns))
         parts = [function(*take(rows, slice(start, start + size))) for start in range(0, buffer.rewards.size, size)]
-        return np.concatenate(parts).reshape(buffer.rewards.shape)
+        return np.concatenate(parts).reshape(*buffer.rewards.shape, *parts[0].shape[1:])
 
     def _evaluate_rollout(self, network: FlatActorCritic, has_estimates: bool) -> None:
         """Fill in the values and log-probabilities, in one pass over the rollout.
@@ -226,8 +251,7 @@ class DualCriticPPO(WithBonusCritic, PPO):
             Otherwise the pass replaces them, so that it rounds alike and a callback does not change the run.
         """
         buffer = self.rollout_buffer
-        values = self._over_rollout(network.values, buffer.observations)
-        log_probs = self._over_rollout(network.log_probs, buffer.observations, buffer.actions)
+        values, log_probs = self._over_rollout(network.estimates, buffer.actions).transpose(2, 0, 1)
         for stored, fresh in (buffer.values, values), (buffer.log_probs, log_probs):
             if not has_estimates or np.abs(stored - fresh).max() <= 1e-5 * (1 + np.abs(fresh).max()):
                 stored[:] = fresh
@@ -269,8 +293,8 @@ class DualCriticPPO(WithBonusCritic, PPO):
             return
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)  # as SB3 is about to
         reward.compute_rollout(task_rewards, Progress.of(self))
-        values = self._over_rollout(network.bonus_values, buffer.observations)
-        next_values = np.vstack([values[1:], network.bonus_values(self._last_obs)])
+        values = self._over_rollout(network.bonus_values)
+        next_values = np.vstack([values[1:], network.bonus_values(with_states(self._last_obs, self._last_states))])
         ends = buffer.episode_ends(dones) & self.episodic_bonus
         next_values[ends] = 0
         if finals and self.episodic_bonus:

@@ -10,6 +10,7 @@ from stable_baselines3.common.utils import FloatSchedule, explained_variance
 
 from sb3_explore.algorithms.actor_critic import ActorCritic, Outputs
 from sb3_explore.algorithms.buffers import BonusColumns
+from sb3_explore.algorithms.recurrent import with_states
 from sb3_explore.core.transitions import take
 from sb3_explore.features.spaces import batches_at_once
 from sb3_explore.formulas.losses import clipped_surrogate, value_loss
@@ -76,7 +77,8 @@ def _minibatches(model: PPO, network: ActorCritic, buffer: BonusColumns) -> Iter
             advantages = normalized_advantages(advantages, size)
         bonus_returns = returns if buffer.bonus_returns is None else buffer.bonus_returns.T.take(buffer.sampled_rows)
         cuts = [slice(start, start + size) for start in range(0, len(returns), size)]
-        inputs = ([take(x, rows) for rows in cuts] for x in network.encode(data.observations, data.actions))
+        observations = with_states(data.observations, buffer.sampled_states())
+        inputs = ([take(x, rows) for rows in cuts] for x in network.encode(observations, data.actions))
         others = ([x[rows] for rows in cuts] for x in (log_probs, advantages, values, returns, bonus_returns))
         yield from zip(zip(*inputs, strict=True), *others, strict=True)
 

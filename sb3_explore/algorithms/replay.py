@@ -54,7 +54,7 @@ def store_step(
     buffer.full = buffer.full or buffer.pos == 0
 
 
-def _draw_places(buffer: ReplayBuffer, size: int) -> np.ndarray:
+def draw_places(buffer: ReplayBuffer, size: int) -> np.ndarray:
     """Draw the rows that a plain buffer's own ``sample`` would draw."""
     if buffer.full and buffer.optimize_memory_usage:
         rows = (np.random.randint(1, buffer.buffer_size, size) + buffer.pos) % buffer.buffer_size
@@ -64,10 +64,9 @@ def _draw_places(buffer: ReplayBuffer, size: int) -> np.ndarray:
 
 
 def sample_plain(
-    buffer: ReplayBuffer, size: int, gamma: float, normalizer: VecNormalize | None
+    buffer: ReplayBuffer, places: np.ndarray, gamma: float, normalizer: VecNormalize | None
 ) -> tuple[ReplaySample, replay.Windows]:
-    """Return what a plain buffer's own ``sample`` would give, and the steps in it."""
-    places = _draw_places(buffer, size)
+    """Return what a plain buffer's own ``sample`` would give for these places, and the steps in it."""
     windows, last, discounts = replay.windows_from(buffer, places), places, gamma
     if windows.weights is not None:
         lengths = np.count_nonzero(windows.weights, axis=1)

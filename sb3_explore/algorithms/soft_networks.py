@@ -12,7 +12,6 @@ from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN, Actor
 from torch import nn
 
 from sb3_explore.core import Observations
-from sb3_explore.features.extractors import GridExtractor
 from sb3_explore.features.preprocessing import encoding_of
 from sb3_explore.formulas.distributions import Draw, squashed_gaussian
 from sb3_explore.networks import AutogradNetwork, Backends, FlatNetwork, Mlp
@@ -140,10 +139,9 @@ def _actor_as_mlps(actor: Any, optimizer: th.optim.Optimizer) -> list[Mlp] | Non
 
 
 def _critics_as_mlps(critic: Any, optimizer: Any, bonus_q_net: Any, bonus_optimizer: Any) -> list[Mlp] | None:
-    # A grid may be encoded without some of its columns, so that no action can be appended.
-    if type(critic) is not ContinuousCritic or type(critic.features_extractor) is GridExtractor:
+    if type(critic) is not ContinuousCritic:
         return None
-    encode = encoding_of(critic.features_extractor, critic.observation_space, critic.normalize_images)
+    encode = encoding_of(critic.features_extractor, critic.observation_space, critic.normalize_images, is_part=True)
     q_nets: list[Any] = [(q_net, optimizer) for q_net in critic.q_networks]
     q_nets += [] if bonus_q_net is None else [(bonus_q_net, bonus_optimizer)]
     if encode is None or any(type(q_net) is not nn.Sequential for q_net, _ in q_nets):

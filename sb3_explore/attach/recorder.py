@@ -10,6 +10,7 @@ from sb3_explore.attach import patches
 from sb3_explore.attach.normalization import observation_normalizer
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
 from sb3_explore.core.transitions import as_row, join, map_arrays, put, take
+from sb3_explore.formulas.scalars import multiples
 
 
 class Recorded(NamedTuple):
@@ -107,6 +108,7 @@ class Recorder:
                 put(steps.next_observations, row, take(observations, row) if final is None else take(final, 0))
         if self.memory is not None:
             steps.episodic_factors = self._factors(self.memory, steps, list(finals), starts)
+            steps.envs = multiples(1, len(steps)) % self.n_envs
         return Recorded(steps, {row: final is not None for row, final in finals.items()} if finals else finals)
 
     def _factors(self, memory: EpisodeMemory, steps: Transitions, ended: list[int], starts: Observations) -> np.ndarray:

@@ -5,6 +5,7 @@ from sb3_explore.bonuses.count import CountBonus
 from sb3_explore.bonuses.disagreement import Disagreement
 from sb3_explore.bonuses.e3b import E3B
 from sb3_explore.bonuses.episodic_count import EpisodicCount
+from sb3_explore.bonuses.etd import ETD
 from sb3_explore.bonuses.icm import ICM
 from sb3_explore.bonuses.names import BONUSES, make_bonus
 from sb3_explore.bonuses.ngu import NGU
@@ -19,6 +20,7 @@ from sb3_explore.bonuses.tile_count import TileCount
 __all__ = [
     "BONUSES",
     "E3B",
+    "ETD",
     "ICM",
     "NGU",
     "RE3",

@@ -62,7 +62,8 @@ class Dynamics:
     def learn(self, batch: Transitions) -> float:
         """Take one gradient step with each network, and return the sum of the models' losses."""
         encoder, inverse_model = trainable(self.encoder), trainable(self.inverse_model)
-        before, after = np.split(encoder.forward(self._inputs(join([batch.observations, batch.next_observations]))), 2)
+        both = encoder.encode(self._inputs(join([batch.observations, batch.next_observations])))
+        before, after = np.split(encoder.forward(both), 2)
         actions = self._action_inputs(batch.actions)
         predicted = inverse_model.forward(np.hstack([before, after]), needs_input_gradients=True)
         loss, gradient = action_loss(predicted, actions, self._action_space)

@@ -19,6 +19,7 @@ from sb3_explore.bonuses.models import Model
 from sb3_explore.core import Bonus, Observations, Transitions
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_integer, check_number
+from sb3_explore.features.extractors import GridExtractor, standardizers
 from sb3_explore.features.inputs import ExtractorInputs, Inputs
 from sb3_explore.features.spaces import Select, Selection, rows_at_once
 from sb3_explore.networks.modules import own_random_stream
@@ -49,6 +50,8 @@ class LearnedBonus(Bonus):
     features_extractor_kwargs: dict[str, Any] | None = None
     learning_rate: float = 1e-3
     batch_size: int | None = 64
+    # False in a bonus that was stored with networks for whole, unstandardised pictures.
+    _reads_frames = True
 
     def __post_init__(self) -> None:
         if self.seed is not None:
@@ -77,7 +80,7 @@ class LearnedBonus(Bonus):
     def _make_inputs(self) -> Inputs:
         selection = Selection(self.observation_space, self.select)
         if self.features_extractor_class is None:
-            return Inputs(selection)
+            return Inputs(selection, self._reads_frames)
         extractor = partial(self.features_extractor_class, **(self.features_extractor_kwargs or {}))
         return ExtractorInputs(selection, extractor)
 
@@ -91,6 +94,7 @@ class LearnedBonus(Bonus):
         self.networks.to(self.device).eval()
         self._rows_at_once = rows_at_once(self.observation_space)
         self._largest_layer = max(parameter.numel() for parameter in self.networks.parameters())
+        self._grid_extractors = [part for part in standardizers(self.networks) if isinstance(part, GridExtractor)]
         self.optimizers: list[th.optim.Optimizer] = []
         for model in self.networks.modules():
             if isinstance(model, Model) and any(parameter.requires_grad for parameter in model.parameters()):
@@ -132,16 +136,23 @@ class LearnedBonus(Bonus):
         size = self.batch_size or len(batch) + sum(map(len, self._waiting))
         if not len(batch) or (steps := take_whole_batches(self._waiting, batch, size)) is None:
             return
+        self.inputs.find_stacks(steps)
         self.inputs.update(steps.observations)
+        for extractor in self._grid_extractors:
+            extractor.update(self.inputs(steps.observations)[0])
         try:
             with self._threads_for(size):
-                for minibatch in self.rng.permutation(len(steps)).reshape(-1, size):
-                    self._recent_losses.append(self._learn(steps[minibatch]))
+                self._learn_from(steps, size)
         except FloatingPointError as error:
             raise FloatingPointError(
                 f"The bonus {type(self).__name__} has a loss that is NaN or infinite. "
                 "If the observations are finite, lower its learning_rate."
             ) from error
+
+    def _learn_from(self, steps: Transitions, size: int) -> None:
+        """Learn from new steps, which make whole batches of ``size``."""
+        for minibatch in self.rng.permutation(len(steps)).reshape(-1, size):
+            self._recent_losses.append(self._learn(steps[minibatch]))
 
     def metrics(self) -> dict[str, float]:
         return {"loss": sum(self._recent_losses) / len(self._recent_losses)} if self._recent_losses else {}
@@ -159,6 +170,7 @@ class LearnedBonus(Bonus):
             "networks": self.networks.state_dict(),
             "inputs": self.inputs.state_dict(),
             "reads_codes": self.inputs.reads_codes,
+            "reads_frames": self.inputs.reads_frames,
             "rng": self.rng.bit_generator.state,
             "optimizer": {
                 numbers[p]: own for optimizer in self.optimizers for p, own in optimizer.state.items() if own
@@ -168,6 +180,9 @@ class LearnedBonus(Bonus):
         return deepcopy(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.inputs.reads_frames != (reads_frames := state.get("reads_frames", False)):
+            self._reads_frames = reads_frames
+            self.build()
         self.networks.load_state_dict(state["networks"])
         self.inputs.load_state_dict(state["inputs"])
         self.inputs.reads_codes = state.get("reads_codes", False)

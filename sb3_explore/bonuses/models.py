@@ -11,6 +11,7 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
+from sb3_explore.features.extractors import GridExtractor
 from sb3_explore.features.inputs import Inputs
 from sb3_explore.formulas.losses import Loss
 from sb3_explore.networks import Backends, Mlp, Network, choose_network
@@ -37,7 +38,8 @@ def trainable(model: Model) -> Network:
 
 
 def predict(model: Model, inputs: Any) -> np.ndarray:
-    return choose_network(model.backends, model, model.optimizer, to_train=False).predict(inputs)
+    network = choose_network(model.backends, model, model.optimizer, to_train=False)
+    return network.predict(network.encode(inputs))
 
 
 class Head(Model, nn.Sequential):
@@ -61,6 +63,8 @@ class Encoder(Model):
         self.head = mlp(self.extractor.features_dim + action_dim, net_arch, output_dim).apply(_initialize)
 
     def as_mlps(self, optimizer: th.optim.Optimizer | None) -> list[Mlp] | None:
+        if type(extractor := self.extractor) is GridExtractor and not self._reads_actions:
+            return [Mlp(lambda parts: extractor.encode(parts[0]), list(self.head), optimizer)]
         return [Mlp(np.asarray, list(self.head), optimizer)] if self._inputs.is_flat else None
 
     def forward(self, inputs: Any) -> th.Tensor:
@@ -87,7 +91,8 @@ class Distillation(nn.Module):
     def __init__(self, inputs: Inputs, net_arch: Sequence[int], output_dim: int, action_dim: int = 0) -> None:
         super().__init__()
         self.predictor = Encoder(inputs, net_arch, output_dim, action_dim)
-        self.target = Encoder(inputs, net_arch, output_dim, action_dim).requires_grad_(False)
+        # On pictures, the convolutions make f̄ hard enough to match. As in the paper, it then has no further layers.
+        self.target = Encoder(inputs, () if inputs.reads_frames else net_arch, output_dim, action_dim).requires_grad_(False)
 
 
 def distillation_errors(pair: Distillation, inputs: Any) -> np.ndarray:
@@ -98,7 +103,7 @@ def distillation_errors(pair: Distillation, inputs: Any) -> np.ndarray:
 def distil(pair: Distillation, inputs: Any, loss: Callable[[np.ndarray], Loss]) -> tuple[float, np.ndarray]:
     """Take a gradient step on a loss of the errors. Return that loss and the errors, both from before the step."""
     predictor = trainable(pair.predictor)
-    errors = predictor.forward(inputs) - predict(pair.target, inputs)
+    errors = predictor.forward(predictor.encode(inputs)) - predict(pair.target, inputs)
     value, gradient = loss(errors)
     predictor.backward(gradient)
     predictor.step()

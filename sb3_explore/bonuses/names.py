@@ -9,6 +9,7 @@ from sb3_explore.bonuses.count import CountBonus
 from sb3_explore.bonuses.disagreement import Disagreement
 from sb3_explore.bonuses.e3b import E3B
 from sb3_explore.bonuses.episodic_count import EpisodicCount
+from sb3_explore.bonuses.etd import ETD
 from sb3_explore.bonuses.icm import ICM
 from sb3_explore.bonuses.ngu import NGU
 from sb3_explore.bonuses.noveld import NovelD
@@ -38,6 +39,7 @@ BONUSES: dict[str, type[Bonus]] = {
     "ride": RIDE,
     "ngu": NGU,
     "tile_count": TileCount,
+    "etd": ETD,
 }
 
 

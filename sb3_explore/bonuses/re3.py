@@ -50,7 +50,7 @@ class RE3(LearnedBonus):
 
     def _make_inputs(self) -> Inputs:
         if self.features_extractor_class is None:
-            return Inputs(SquashedSelection(self.observation_space, self.select))
+            return Inputs(SquashedSelection(self.observation_space, self.select), self._reads_frames)
         return super()._make_inputs()
 
     def _make_networks(self) -> dict[str, nn.Module]:
@@ -85,6 +85,7 @@ class RE3(LearnedBonus):
 
     def update(self, batch: Transitions) -> None:
         self._require_setup()
+        self.inputs.find_stacks(batch)  # but its pixels' scale stays, so that the stored features do too
         # Reservoir sampling: once the store is full, step t replaces a random row with probability buffer_size/t.
         steps = self.steps_seen + np.arange(len(batch))
         slots = np.where(steps < self.buffer_size, steps, self.rng.random(len(batch)) * (steps + 1)).astype(np.int64)

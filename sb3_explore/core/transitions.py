@@ -28,9 +28,11 @@ def take(observations: Observations, rows: Any) -> Observations:
 
 
 def join(batches: Sequence[Observations]) -> Observations:
-    """Concatenate rows, key by key for dicts."""
+    """Concatenate rows, part by part for dicts and tuples."""
     if isinstance(batches[0], dict):
         return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+    if isinstance(batches[0], tuple):
+        return tuple(map(join, zip(*batches, strict=True)))
     return np.concatenate(batches)
 
 
@@ -74,20 +76,23 @@ class Transitions:
 
     :param next_observations: on an episode's last step, the true final observation
     :param episodic_factors: what the episode's memory made of each step when it was collected; 1 if left out
+    :param envs: the environment that took each step. Only the new steps of a bonus with a memory have these.
     """
 
     observations: Observations
     actions: np.ndarray
     next_observations: Observations
     episodic_factors: np.ndarray | None = None
+    envs: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.actions)
 
     def __getitem__(self, rows: slice | np.ndarray | list[int]) -> "Transitions":
         factors = None if self.episodic_factors is None else self.episodic_factors[rows]
+        envs = None if self.envs is None else self.envs[rows]
         return Transitions(
-            take(self.observations, rows), self.actions[rows], take(self.next_observations, rows), factors
+            take(self.observations, rows), self.actions[rows], take(self.next_observations, rows), factors, envs
         )
 
     def factors(self) -> np.ndarray:
@@ -112,4 +117,5 @@ class Transitions:
             join([batch.actions for batch in batches]),
             join([batch.next_observations for batch in batches]),
             join([batch.factors() for batch in batches]) if is_episodic else None,
+            None if any(batch.envs is None for batch in batches) else join([batch.envs for batch in batches]),
         )

@@ -8,8 +8,9 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
 
-from sb3_explore.errors import UsageError, check_integer, check_number
+from sb3_explore.errors import UsageError, check_bool, check_integer, check_number
 from sb3_explore.features.channels import STANDARD_LIMIT, Channels, ChannelStatistics, standardize
 from sb3_explore.features.spaces import finite_bounds, flat_size
 from sb3_explore.features.sparse import as_inputs
@@ -20,6 +21,16 @@ _MOST_FREQUENCIES = 4096
 _AMPLITUDE = 0.5
 # With more, a network has enough to tell states apart by, and sines slowed it down.
 _MOST_CHANNELS_WITH_SINES = 3
+
+# How many objects, colours and states a MiniGrid tile can have. Each is one flag, of a channel and a code.
+_CODES_BY_CHANNEL = (11, 6, 3)
+_GRID_CHANNELS = np.arange(len(_CODES_BY_CHANNEL)).repeat(_CODES_BY_CHANNEL)
+_GRID_CODES = np.concatenate([np.arange(size, dtype=np.uint8) for size in _CODES_BY_CHANNEL])[:, None]
+_FLAG_DEVIATION = 0.5
+# So that the rarest flag counts 5 at most.
+_LEAST_FLAG_VARIANCE = 0.01
+# A rarer flag stays zero while it is down, so that its column can be skipped.
+_LEAST_CENTRED_SHARE = 0.02
 
 
 class ScaledExtractor(BaseFeaturesExtractor):
@@ -111,29 +122,59 @@ class StandardizedExtractor(BaseFeaturesExtractor):
 
 
 class GridExtractor(BaseFeaturesExtractor):
-    """MiniGrid's view, with each tile's object, colour and state one-hot."""
+    """MiniGrid's view, with each tile's object, colour and state one-hot.
+
+    :param standardize: centre and scale each flag by how often it has been up, so that a key or a door stands out
+        from the walls. Our algorithms and learned bonuses keep those frequencies up to date, and save them.
+    """
 
     channels: th.Tensor
     codes: th.Tensor
-    CODES_BY_CHANNEL = (11, 6, 3)
+    counts: th.Tensor
+    centre: th.Tensor
+    gain: th.Tensor
+    standardize = False
 
-    def __init__(self, observation_space: spaces.Space) -> None:
+    def __init__(self, observation_space: spaces.Space, standardize: bool = False) -> None:
         shape = observation_space.shape or ()
-        if len(shape) != 3 or observation_space.dtype != np.uint8 or shape[0] != len(self.CODES_BY_CHANNEL):
+        if len(shape) != 3 or observation_space.dtype != np.uint8 or shape[0] != len(_CODES_BY_CHANNEL):
             raise UsageError(f"GridExtractor needs MiniGrid's view, channels first, not {observation_space}.")
-        super().__init__(observation_space, sum(self.CODES_BY_CHANNEL) * shape[1] * shape[2])
-        sizes = th.tensor(self.CODES_BY_CHANNEL)
-        self.register_buffer("channels", th.repeat_interleave(sizes), persistent=False)
-        self.register_buffer("codes", th.cat([th.arange(size) for size in sizes])[:, None].float(), persistent=False)
+        super().__init__(observation_space, sum(_CODES_BY_CHANNEL) * shape[1] * shape[2])
+        self.register_buffer("channels", th.tensor(_GRID_CHANNELS), persistent=False)
+        self.register_buffer("codes", th.tensor(_GRID_CODES).float(), persistent=False)
+        self.standardize = check_bool("standardize", standardize)
+        if standardize:
+            # How often each flag was up, and then the number of views.
+            self.register_buffer("counts", th.zeros(self.features_dim + 1, dtype=th.int64))
+            self.register_buffer("centre", th.zeros(self.features_dim))
+            self.register_buffer("gain", th.ones(self.features_dim))
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         # SB3 takes the view for a picture and divides it by 255, unless the policy has normalize_images=False.
         tiles = observations.flatten(2)
         tiles = th.where(tiles < 1, (tiles * 255).round_(), tiles)
-        return tiles.index_select(1, self.channels).eq_(self.codes).flatten(1)
+        flags = tiles.index_select(1, self.channels).eq_(self.codes).flatten(1)
+        return (flags - self.centre) * self.gain if self.standardize else flags
+
+    def _flags(self, observations: np.ndarray) -> np.ndarray:
+        tiles = np.asarray(observations, dtype=np.uint8).reshape(len(observations), len(_CODES_BY_CHANNEL), -1)
+        return (tiles.take(_GRID_CHANNELS, axis=1) == _GRID_CODES).reshape(len(tiles), -1)
 
     def encode(self, observations: np.ndarray) -> np.ndarray:
         """Do the same in NumPy, for views that nothing has divided. Unused columns may be left out."""
-        tiles = np.asarray(observations, dtype=np.uint8).reshape(len(observations), len(self.CODES_BY_CHANNEL), -1)
-        matches = tiles.take(self.channels.numpy(), axis=1) == self.codes.numpy().astype(np.uint8)
-        return as_inputs(matches.reshape(len(tiles), -1))
+        if self.standardize:
+            return as_inputs(self._flags(observations), self.centre.numpy(), self.gain.numpy())
+        return as_inputs(self._flags(observations))
+
+    def update(self, observations: np.ndarray, n_envs: int = 1) -> None:
+        flags = self._flags(observations)
+        self.counts += th.as_tensor(np.append(np.add.reduce(flags, dtype=np.int32), len(flags))).to(self.counts)
+        shares = self.counts[:-1] / self.counts[-1]
+        self.centre.copy_(shares * (shares > _LEAST_CENTRED_SHARE))
+        self.gain.copy_(_FLAG_DEVIATION / (shares * (1 - shares) + _LEAST_FLAG_VARIANCE).sqrt())
+
+
+def standardizers(network: nn.Module) -> list[StandardizedExtractor | GridExtractor]:
+    """Return the extractors in a network whose ``update`` must be shown new observations."""
+    extractors = (part for part in network.modules() if isinstance(part, StandardizedExtractor | GridExtractor))
+    return [part for part in extractors if isinstance(part, StandardizedExtractor) or part.standardize]

@@ -11,10 +11,11 @@ from stable_baselines3.common.preprocessing import is_image_space, preprocess_ob
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_explore.core import Observations
+from sb3_explore.core import Observations, Transitions
 from sb3_explore.errors import UsageError
 from sb3_explore.features.channels import OneHot
 from sb3_explore.features.moments import Moments
+from sb3_explore.features.pictures import Frames, frame_cnn, has_frames
 from sb3_explore.features.spaces import (
     LARGEST_CODE,
     Selection,
@@ -38,15 +39,19 @@ class Inputs:
     """Turns the selected parts of a batch into float32 arrays, and makes extractors that read them.
 
     Bounded values go to [−1, 1], unbounded ones are standardised, discrete ones are one-hot, and pictures get a CNN.
+
+    :param reads_frames: read a picture as :class:`Frames` does. Otherwise all of it is scaled by its bounds.
     """
 
     #: Whether a grid of nothing but small bytes is stretched.
     #: A bonus that was stored without this has learned on unstretched bytes.
     reads_codes = False
+    reads_frames = False
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, reads_frames: bool = False) -> None:
         self.selection, self.reads_codes = selection, True
-        self._coders = [_make_coder(space) for space in selection.spaces.values()]
+        self.reads_frames = reads_frames and any(map(has_frames, selection.spaces.values()))
+        self._coders = [_make_coder(space, reads_frames) for space in selection.spaces.values()]
         self.is_flat = all(len(coder.shape) == 1 for coder in self._coders)
         #: How many inputs there are, if every part is flat.
         self.width = sum(coder.shape[0] for coder in self._coders)
@@ -68,25 +73,35 @@ class Inputs:
 
     def make_extractor(self) -> BaseFeaturesExtractor:
         """Return a new module that maps these inputs to one vector a row."""
-        return _JoinedParts(spaces.Dict(self.selection.spaces), [coder.shape for coder in self._coders])
+        return _JoinedParts(spaces.Dict(self.selection.spaces), self._coders)
 
     def preprocess(self, tensors: Any) -> Any:
         """Finish, on the network's device, what calling this object began."""
-        return tensors
+        pairs = zip(self._coders, tensors, strict=True)
+        return [coder.standardize(tensor) if type(coder) is Frames else tensor for coder, tensor in pairs]
+
+    def find_stacks(self, steps: Transitions) -> None:
+        if self.reads_frames:
+            arrays = self.selection(steps.observations), self.selection(steps.next_observations)
+            for coder, before, after in zip(self._coders, *arrays, strict=True):
+                if type(coder) is Frames:
+                    coder.find_stack(before, after)
 
     def update(self, observations: Observations) -> None:
-        """Follow the mean and variance of unbounded values."""
+        """Follow the mean and variance of pixels and of unbounded values."""
         for coder, array in zip(self._coders, self.selection(observations), strict=True):
-            if isinstance(coder, _Scaled) and len(coder.unbounded):
+            if type(coder) is Frames:
+                coder.update(array)
+            elif isinstance(coder, _Scaled) and len(coder.unbounded):
                 coder.moments.update(array.reshape(len(array), -1)[:, coder.unbounded])
                 _standardise_by(coder, coder.moments)
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [coder.moments.state_dict() for coder in self._coders if isinstance(coder, _Scaled)]
+        return [coder.state_dict() for coder in self._coders if isinstance(coder, _Scaled | Frames)]
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
-        for coder, moments in zip([c for c in self._coders if isinstance(c, _Scaled)], state, strict=True):
-            _standardise_by(coder, Moments(**moments))
+        for coder, own in zip([c for c in self._coders if isinstance(c, _Scaled | Frames)], state, strict=True):
+            coder.load_state_dict(own)
 
 
 class ExtractorInputs(Inputs):
@@ -128,9 +143,13 @@ class ExtractorInputs(Inputs):
 
 
 class _JoinedParts(BaseFeaturesExtractor):
-    def __init__(self, space: spaces.Space, shapes: list[tuple[int, ...]]) -> None:
-        cnns = {str(index): _small_cnn(*shape) for index, shape in enumerate(shapes) if len(shape) == 3}
-        flat_dim = sum(shape[0] for shape in shapes if len(shape) == 1)
+    def __init__(self, space: spaces.Space, coders: list[Any]) -> None:
+        cnns = {
+            str(index): (frame_cnn if type(coder) is Frames else _small_cnn)(*coder.shape)
+            for index, coder in enumerate(coders)
+            if len(coder.shape) == 3
+        }
+        flat_dim = sum(coder.shape[0] for coder in coders if len(coder.shape) == 1)
         super().__init__(space, flat_dim + sum(dim for _, dim in cnns.values()))
         self.cnns = nn.ModuleDict({index: cnn for index, (cnn, _) in cnns.items()})
 
@@ -175,6 +194,12 @@ class _Scaled:
         self.shape = tuple(np.roll(self.picture_shape or (len(low),), int(self.transposed)).tolist())
         self.moments = Moments()
 
+    def state_dict(self) -> dict[str, Any]:
+        return self.moments.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        _standardise_by(self, Moments(**state))
+
 
 def _scale(part: _Scaled, array: np.ndarray, reads_codes: bool) -> np.ndarray:
     array = array.reshape(len(array), part.gain.size)
@@ -210,7 +235,9 @@ class Codes:
         return self._table.take(array.astype(np.uint8, copy=False), axis=0).reshape(len(array), *self.shape)
 
 
-def _make_coder(space: spaces.Space) -> Any:
+def _make_coder(space: Any, reads_frames: bool) -> Any:
+    if reads_frames and has_frames(space):
+        return Frames(space)
     if is_code_grid(space):
         return Codes(space)
     return _Scaled(space) if isinstance(space, spaces.Box) else OneHot(*categories(space))

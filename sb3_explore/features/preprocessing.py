@@ -12,27 +12,33 @@ from torch import nn
 from sb3_explore.features.channels import OneHot, flat_floats
 from sb3_explore.features.extractors import GridExtractor, ScaledExtractor, StandardizedExtractor
 from sb3_explore.features.spaces import categories
+from sb3_explore.features.sparse import MANY_INPUTS, as_hot_columns
 
 #: Turns a batch of observations into float32 rows.
 Encoding: TypeAlias = Callable[[Any], np.ndarray]
 
 
-def encoding_of(extractor: Any, space: spaces.Space, normalize_images: bool) -> Encoding | None:
-    """Return SB3's preprocessing followed by ``extractor``, or None unless that is a known one with no weights."""
+def encoding_of(extractor: Any, space: spaces.Space, normalize_images: bool, is_part: bool = False) -> Encoding | None:
+    """Return SB3's preprocessing followed by ``extractor``, or None unless that is a known one with no weights.
+
+    :param is_part: other columns will be put beside these, so none may be left out
+    """
     kind = type(extractor)
+    if kind is FlattenExtractor and isinstance(space, spaces.Discrete) and space.n >= MANY_INPUTS and not is_part:
+        return as_hot_columns
     if kind is StandardizedExtractor:
         return extractor.encoding() if extractor.gain.is_cpu else None
     if isinstance(space, spaces.Dict):
         if kind is not CombinedExtractor:
             return None
         parts: dict[str, Any] = {
-            key: encoding_of(part, space[key], normalize_images) for key, part in extractor.extractors.items()
+            key: encoding_of(part, space[key], normalize_images, True) for key, part in extractor.extractors.items()
         }
         if not all(parts.values()):
             return None
         return lambda rows: np.concatenate([encode(rows[key]) for key, encode in parts.items()], axis=1)
     if kind is GridExtractor:
-        return extractor.encode
+        return None if is_part else extractor.encode
     preprocess: Encoding = flat_floats
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         preprocess = OneHot(categories(space)[0])

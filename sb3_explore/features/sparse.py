@@ -18,11 +18,26 @@ class UsedColumns(np.ndarray):
         self.columns = getattr(source, "columns", None)  # type: ignore[assignment]
 
 
-def as_inputs(flags: np.ndarray) -> np.ndarray:
-    """Return boolean rows as float32, and leave the unused columns out where that pays."""
+class HotColumns(np.ndarray):
+    """One-hot rows, each given as the number of its column."""
+
+
+def as_hot_columns(categories: Any) -> np.ndarray:
+    return np.asarray(categories, np.intp).reshape(-1, 1).view(HotColumns)
+
+
+def as_inputs(flags: np.ndarray, centre: np.ndarray | None = None, gain: Any = None) -> np.ndarray:
+    """Return boolean rows as float32, and leave the unused columns out where that pays.
+
+    :param centre: taken off each column, which is then multiplied by its ``gain``
+    """
     if len(flags) < _MANY_ROWS or flags.shape[1] < MANY_INPUTS:
-        return flags.astype(np.float32)
-    columns = np.flatnonzero(flags.any(axis=0))
-    inputs = flags.take(columns, axis=1).astype(np.float32).view(UsedColumns)
+        return flags.astype(np.float32) if centre is None else (flags - centre) * gain
+    columns = np.flatnonzero(flags.any(axis=0) if centre is None else flags.any(axis=0) | (centre != 0))
+    values = flags.take(columns, axis=1).astype(np.float32)
+    if centre is not None:
+        values -= centre[columns]
+        values *= gain[columns]
+    inputs = values.view(UsedColumns)
     inputs.columns = columns
     return inputs

@@ -63,7 +63,14 @@ def td_targets(
 
 
 def td_loss(q_values: np.ndarray, actions: np.ndarray, targets: np.ndarray, is_huber: bool) -> Loss:
-    """L = the Huber or squared error of Q(s, a) against its target. The other actions' values get no gradient."""
+    """L = the Huber or squared error of Q(s, a) against its target. The other actions' values get no gradient.
+
+    :param targets: one a row; or [rows, n] if ``q_values`` has n sets of action values a row, whose errors are averaged
+    """
+    if targets.ndim == 2:
+        sets = q_values.reshape(targets.size, -1)
+        value, gradient = td_loss(sets, actions.repeat(targets.shape[1]), targets.ravel(), is_huber)
+        return Loss(value, gradient.reshape(q_values.shape))
     taken = flat_indices(q_values, actions)
     errors = q_values.take(taken) - targets
     value, of_taken = huber(errors) if is_huber else squared_error(errors)

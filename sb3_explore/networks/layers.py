@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from sb3_explore.features.sparse import UsedColumns
+from sb3_explore.features.sparse import HotColumns, UsedColumns
 from sb3_explore.formulas.scalars import multiples
 
 _ZEROS = np.zeros(2**18, np.float32)
@@ -52,7 +52,12 @@ def _views(module: Any) -> list[Any]:
 
 
 def linear(module: nn.Linear, is_first: bool = False) -> Layer:
-    weight, bias, weight_gradient, bias_gradient = _views(module)
+    return linear_on(*_views(module), is_first=is_first)
+
+
+def linear_on(*views: np.ndarray, is_first: bool) -> Layer:
+    """:param views: the weight, the bias and their gradients"""
+    weight, bias, weight_gradient, bias_gradient = views
     transposed, bias = weight.T, bias[None]
 
     def forward(x: np.ndarray) -> np.ndarray:
@@ -82,6 +87,7 @@ def wide_linear(module: nn.Linear) -> Layer:
     """A first layer that skips unused columns. While each row has one entry that is not zero, it looks that one up."""
     weight, bias, weight_gradient, bias_gradient = _views(module)
     dense, is_one_hot = linear(module, is_first=True), True
+    row_starts = multiples(weight.shape[1], len(weight))
 
     def hot_entries(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         columns = x.argmax(axis=1)
@@ -89,6 +95,8 @@ def wide_linear(module: nn.Linear) -> Layer:
 
     def forward(x: np.ndarray) -> np.ndarray:
         nonlocal is_one_hot
+        if type(x) is HotColumns:
+            return weight.take(np.asarray(x) + row_starts) + bias
         if type(x) is UsedColumns:
             return np.asarray(x).dot(weight.take(x.columns, axis=1).T) + bias
         if is_one_hot and len(x) > 1:
@@ -98,6 +106,11 @@ def wide_linear(module: nn.Linear) -> Layer:
         return dense.forward(x)
 
     def backward(x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        if type(x) is HotColumns:
+            weight_gradient.fill(0)
+            np.add.at(weight_gradient.ravel(), (np.asarray(x) + row_starts).ravel(), gradient.ravel())
+            _ones(len(x)).dot(gradient, bias_gradient)
+            return gradient
         if type(x) is UsedColumns:
             columns, used = x.columns, np.asarray(x)
         elif is_one_hot and 1 < len(x) <= x.shape[1] // 2:
@@ -213,8 +226,10 @@ def can_run(module: Any, following: Any) -> bool:
         return all(type(head) is nn.Linear and can_run(head, following) for head in module)
     if kind in (nn.Linear, nn.LayerNorm):
         return module.weight is not None and module.bias is not None
+    if kind is nn.GRUCell:  # which gru.py has
+        return module.bias and following is None
     # An activation's way back needs its output, which only these leave as it is.
-    is_kept = isinstance(following, nn.Linear | nn.LayerNorm | Heads)
+    is_kept = isinstance(following, nn.Linear | nn.LayerNorm | nn.GRUCell | Heads)
     return (
         kind in LAYERS
         and is_kept

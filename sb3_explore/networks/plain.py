@@ -13,6 +13,7 @@ import torch as th
 from torch import nn
 from torch.nn.modules import module as module_globals
 
+from sb3_explore.features.sparse import as_hot_columns
 from sb3_explore.networks.layers import Heads, can_run
 
 # Past this many weights in one network the arithmetic outweighs torch's overhead, and torch can use every core.
@@ -59,13 +60,14 @@ def is_plain(modules: Sequence[nn.Module], mlps: Sequence[Mlp]) -> bool:
 
 def _is_plain_mlp(mlp: Mlp) -> bool:
     parameters = mlp.parameters()
+    multiplied = parameters[1:] if mlp.encode is as_hot_columns else parameters  # a look-up costs no arithmetic
     return (
         bool(mlp.layers)
         and type(mlp.layers[0]) is nn.Linear
-        and type(mlp.layers[-1]) in (nn.Linear, Heads)
+        and type(mlp.layers[-1]) in (nn.Linear, nn.GRUCell, Heads)
         and all(map(can_run, mlp.layers, [*mlp.layers[1:], None]))
         and all(type(parameter) is nn.Parameter and parameter.dtype == th.float32 for parameter in parameters)
-        and sum(parameter.numel() for parameter in parameters) <= _MOST_WEIGHTS
+        and sum(parameter.numel() for parameter in multiplied) <= _MOST_WEIGHTS
         and (mlp.optimizer is None or _is_plain_adam(mlp.optimizer, mlp.parameter_group(), parameters))
     )
 

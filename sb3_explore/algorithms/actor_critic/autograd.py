@@ -8,11 +8,11 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
 from sb3_explore.algorithms.actor_critic.outputs import Outputs
 from sb3_explore.algorithms.policies import BonusCritic
+from sb3_explore.algorithms.recurrent import MlpGruPolicy
 from sb3_explore.core import Observations
 from sb3_explore.networks import AutogradNetwork
 from sb3_explore.networks.autograd import clip_gradients, fuse, to_numpy
@@ -20,6 +20,8 @@ from sb3_explore.networks.autograd import clip_gradients, fuse, to_numpy
 
 class AutogradActorCritic:
     """Any ``ActorCriticPolicy``, through its own methods."""
+
+    next_states: np.ndarray | None = None
 
     def __init__(
         self,
@@ -41,11 +43,13 @@ class AutogradActorCritic:
         )
 
     def _tensors(self, observations: Observations) -> Any:
-        return obs_as_tensor(observations, self._network.device)
+        return self._network.encode(observations)
 
     def act(self, observations: Observations) -> tuple[Any, np.ndarray, th.Tensor, th.Tensor]:
         with th.no_grad():
-            actions, values, log_probs = self._policy(tensors := self._tensors(observations))
+            actions, values, log_probs, *states = self._policy(tensors := self._tensors(observations))
+        if states:
+            tensors, self.next_states = tensors[0], to_numpy(states[0])
         return tensors, to_numpy(actions), values, log_probs
 
     def values(self, observations: Observations) -> np.ndarray:
@@ -116,7 +120,7 @@ def parameters_by_network(policy: ActorCriticPolicy) -> dict[str, list[nn.Parame
         "value": [policy.value_net, getattr(policy.mlp_extractor, "value_net", nn.Identity())]
     }
     if policy.share_features_extractor:
-        modules["features"] = [policy.features_extractor]
+        modules["features"] = [policy.features_extractor, *([policy.trunk] if isinstance(policy, MlpGruPolicy) else [])]
     else:
         modules["value"].append(policy.vf_features_extractor)
     names = {parameter: name for name, parts in modules.items() for part in parts for parameter in part.parameters()}

@@ -33,8 +33,10 @@ _FLAT_DISTRIBUTIONS = (
 class FlatActorCritic:
     """An MLP each for the actor and the critics. It draws the same random numbers from torch as stock PPO does."""
 
-    def __init__(self, mlps: Sequence[Mlp], policy: ActorCriticPolicy, *_: Any) -> None:
-        self._stack = FlatNetwork(*mlps) if can_stack(mlps) else None
+    next_states: np.ndarray | None = None
+
+    def __init__(self, mlps: Sequence[Mlp], policy: ActorCriticPolicy, *_: Any, may_stack: bool = True) -> None:
+        self._stack = FlatNetwork(*mlps) if may_stack and can_stack(mlps) else None
         self._towers = [FlatNetwork(mlp if self._stack is None else mlp._replace(optimizer=None)) for mlp in mlps]
         self._actor, *self._critics = self._towers
         self._n_outputs = policy.action_net.out_features
@@ -98,9 +100,11 @@ class FlatActorCritic:
         values = self.values(observations)[:, None]
         return map_arrays(th.from_numpy, observations), actions, th.from_numpy(values), th.from_numpy(log_probs)
 
-    def log_probs(self, observations: Observations, actions: np.ndarray) -> np.ndarray:
+    def estimates(self, observations: Observations, actions: np.ndarray) -> np.ndarray:
+        """Return each row's value and its action's log-probability, side by side."""
         outputs = self._actor.predict(self._actor.encode(observations))
-        return self._evaluate(outputs, self._action_rows(actions)).log_probs
+        log_probs = self._evaluate(outputs, self._action_rows(actions)).log_probs
+        return np.column_stack([self.values(observations), log_probs])
 
     def values(self, observations: Observations) -> np.ndarray:
         return self._critics[0].predict(self._critics[0].encode(observations)).ravel()
@@ -156,28 +160,37 @@ def as_mlps(
     critic_optimizer: th.optim.Optimizer | None,
 ) -> list[Mlp] | None:
     """Return the actor and the critics, or None unless the policy is one of SB3's own that is made of MLPs."""
-    is_stock = (
-        type(policy) in (ActorCriticPolicy, MultiInputActorCriticPolicy) and type(policy.mlp_extractor) is MlpExtractor
-    )
-    if not is_stock or type(policy.action_dist) not in _FLAT_DISTRIBUTIONS or policy.squash_output:
+    if type(policy) not in (ActorCriticPolicy, MultiInputActorCriticPolicy):
         return None
     extractors = [policy.pi_features_extractor, policy.vf_features_extractor]
     # SB3 acts through features_extractor where it is shared, and a user may have replaced only that name.
     if policy.share_features_extractor and any(extractor is not policy.features_extractor for extractor in extractors):
         return None
+    parts: list[nn.Module] = [*extractors, *([] if critic is None else [critic.extractor])]
+    encodings = {part: encoding_of(part, policy.observation_space, policy.normalize_images) for part in parts}
+    return towers_as_mlps(policy, optimizer, critic, critic_optimizer, [encodings[part] for part in parts])
+
+
+def towers_as_mlps(
+    policy: ActorCriticPolicy,
+    optimizer: th.optim.Optimizer,
+    critic: BonusCritic | None,
+    critic_optimizer: th.optim.Optimizer | None,
+    encodings: Sequence[Any],
+) -> list[Mlp] | None:
+    """Return the actor and the critics, each on its own one of ``encodings``, or None unless all are plain."""
+    is_stock = type(policy.mlp_extractor) is MlpExtractor and type(policy.action_dist) in _FLAT_DISTRIBUTIONS
+    if not is_stock or policy.squash_output or not all(encodings):
+        return None
     towers: list[Any] = [policy.mlp_extractor.policy_net, policy.mlp_extractor.value_net]
-    heads: list[list[nn.Module]] = [[policy.action_net], [policy.value_net]]
-    optimizers = [optimizer, optimizer, critic_optimizer]
+    heads: list[list[nn.Module]] = [[policy.action_net], [policy.value_net], []]
     if critic is not None:
-        extractors, towers, heads = [*extractors, critic.extractor], [*towers, critic.value_net], [*heads, []]
-    encodings: dict[nn.Module, Any] = {
-        extractor: encoding_of(extractor, policy.observation_space, policy.normalize_images) for extractor in extractors
-    }
-    if not all(encodings.values()) or any(type(tower) is not nn.Sequential for tower in towers):
+        towers.append(critic.value_net)
+    if any(type(tower) is not nn.Sequential for tower in towers):
         return None
     mlps = [
-        Mlp(encodings[extractor], [*tower, *head], own_optimizer)
-        for extractor, tower, head, own_optimizer in zip(extractors, towers, heads, optimizers, strict=False)
+        Mlp(encode, [*tower, *head], own)
+        for encode, tower, head, own in zip(encodings, towers, heads, [optimizer, optimizer, critic_optimizer], strict=False)
     ]
     if type(policy.action_dist) is sb3_distributions.DiagGaussianDistribution:
         mlps[0] = mlps[0]._replace(free_parameters=[policy.log_std])

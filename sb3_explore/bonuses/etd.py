@@ -1,0 +1,161 @@
+"""Episodic novelty through temporal distance (Jiang et al., 2025)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.models import Encoder, predict, trainable
+from sb3_explore.bonuses.trajectories import Trajectories
+from sb3_explore.core import EpisodeMemory, Observations, Transitions
+from sb3_explore.core.transitions import take
+from sb3_explore.errors import UsageError, check_integer, check_number, check_size
+from sb3_explore.features.spaces import flat_size
+from sb3_explore.formulas.quasimetric import contrastive_loss, distances
+
+_STATES_AT_ONCE = 256
+_MOST_VALUES_KEPT = 2**24
+# A batch compares each of its states with every other.
+_LARGEST_BATCH = 2048
+
+
+@dataclass
+class _Episode:
+    """The embeddings of the latest distinct states, oldest first, and the number of each state by its key."""
+
+    embeddings: np.ndarray
+    numbers: dict[int, int] = field(default_factory=dict)
+    count: int = 0
+
+
+class DistanceMemory(EpisodeMemory):
+    """Gives the least distance to s′ from the episode's last ``size`` distinct states.
+
+    A state that is among them is at distance 0, and is spared the network.
+    """
+
+    def __init__(self, n_envs: int, bonus: "ETD") -> None:
+        self._size = bonus.memory_size
+        self._embed: Callable[[Observations], np.ndarray] = bonus.embed
+        self._keys: Callable[[Observations], list[int]] = bonus.keys
+        self._episodes: list[Any] = [None] * n_envs
+
+    def begin(self, envs: np.ndarray, observations: Observations) -> None:
+        for env, key, embedding in zip(envs, self._keys(observations), self._embed(observations), strict=True):
+            self._episodes[env] = _Episode(embedding[None], {key: 0}, 1)
+
+    def visit(self, step: Transitions) -> np.ndarray:
+        return self.visit_all(step, np.zeros((1, len(step)), bool), step.next_observations)
+
+    def visit_all(self, steps: Transitions, dones: np.ndarray, starts: Observations) -> np.ndarray:
+        n_envs, ended = dones.shape[1], dones.ravel().nonzero()[0]
+        firsts = {}
+        if len(ended):
+            first = take(starts, ended)
+            firsts = dict(zip(ended.tolist(), zip(self._keys(first), self._embed(first), strict=True), strict=True))
+        # First find the new states, so that one pass embeds them all.
+        new_rows: list[int] = []
+        stretches: dict[int, tuple[_Episode, list[int]]] = {}
+        for row, key in enumerate(self._keys(steps.next_observations)):
+            episode = self._episodes[row % n_envs]
+            if episode.numbers.get(key, -np.inf) < episode.count - self._size:
+                episode.numbers[key], episode.count = episode.count, episode.count + 1
+                stretches.setdefault(id(episode), (episode, []))[1].append(len(new_rows))
+                new_rows.append(row)
+            if row in firsts:
+                self._episodes[row % n_envs] = _Episode(firsts[row][1][None], {firsts[row][0]: 0}, 1)
+        factors, rows = np.zeros(len(steps)), np.array(new_rows)
+        embeddings: Any = self._embed(take(steps.next_observations, rows)) if new_rows else None
+        for episode, indices in stretches.values():
+            for start in range(0, len(indices), _STATES_AT_ONCE):
+                part = indices[start : start + _STATES_AT_ONCE]
+                factors[rows[part]] = self._score_and_add(episode, embeddings[part])
+        return factors
+
+    def _score_and_add(self, episode: _Episode, new: np.ndarray) -> np.ndarray:
+        both = np.concatenate([episode.embeddings, new])
+        ages = np.arange(len(both) - len(new), len(both))[:, None] - np.arange(len(both))
+        episode.embeddings = both[-self._size :]
+        if len(episode.numbers) > 2 * self._size:
+            episode.numbers = {key: n for key, n in episode.numbers.items() if n >= episode.count - self._size}
+        return distances(both, new).T.min(axis=1, where=(ages > 0) & (ages <= self._size), initial=np.inf)
+
+
+@dataclass(eq=False, kw_only=True)
+class ETD(LearnedBonus):
+    """ξ = the least d(x, s′) over the episode's earlier states x, where d is learned to grow with the steps between.
+
+    It is worked out when the step is collected. Each state keeps the embedding that it had then.
+
+    :param feature_dim: how many numbers an embedding has; an even number
+    :param gamma: d is learned from pairs of states that lie 1/(1 − gamma) steps apart on average
+    :param buffer_size: how many of the latest steps those pairs are drawn from; fewer if observations are large
+    :param memory_size: how many of an episode's latest distinct states are kept
+    :param seed: of the network and the pairs; derived from the model's if left out
+    """
+
+    feature_dim: int = 32
+    gamma: float = 0.99
+    buffer_size: int = 32_768
+    memory_size: int = 2048
+    seed: int | None = None
+    net_arch: Sequence[int] = (128, 128)
+    # An embedding that moves quickly makes every state look far from the episode's earlier ones.
+    learning_rate: float = 2e-4
+    batch_size: int | None = 128
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.batch_size = check_integer("batch_size", self.batch_size, 2, _LARGEST_BATCH)
+        self.feature_dim = check_integer("feature_dim", self.feature_dim, 2, MAX_WIDTH)
+        if self.feature_dim % 2:
+            raise UsageError(f"feature_dim is split in halves, so it must be even, not {self.feature_dim}.")
+        check_size("batch_size² × feature_dim", self.batch_size, self.batch_size, self.feature_dim, limit=500_000_000)
+        if check_number("gamma", self.gamma, 0, 1) == 1:
+            raise UsageError("ETD's gamma must be below 1.")
+        self.buffer_size = check_integer("buffer_size", self.buffer_size, 2, 10_000_000)
+        self.memory_size = check_integer("memory_size", self.memory_size, high=100_000)
+
+    def _make_networks(self) -> dict[str, nn.Module]:
+        self.encoder = Encoder(self.inputs, self.net_arch, self.feature_dim + 1)  # the last output is the loss's c
+        return {"encoder": self.encoder}
+
+    def build(self) -> None:
+        super().build()
+        fitting = max(_MOST_VALUES_KEPT // flat_size(self.observation_space), self.batch_size or 0)
+        self.trajectories = Trajectories(min(self.buffer_size, fitting))
+
+    def embed(self, observations: Observations) -> np.ndarray:
+        """Return the embeddings, between which ``formulas.quasimetric.distances`` measures d."""
+        return predict(self.encoder, self.inputs(observations))[:, :-1]
+
+    def keys(self, observations: Observations) -> list[int]:
+        """Return a number for each row. It is the same where the selected parts are."""
+        return [hash(b"".join([x.tobytes() for x in row])) for row in zip(*self.inputs.selection(observations), strict=True)]
+
+    def make_memory(self, n_envs: int) -> EpisodeMemory:
+        return DistanceMemory(n_envs, self)
+
+    def _score(self, batch: Transitions) -> np.ndarray:
+        return np.array(batch.factors())
+
+    def _learn_from(self, steps: Transitions, size: int) -> None:
+        envs = np.zeros(len(steps), np.int64) if steps.envs is None else steps.envs
+        self.trajectories.add(steps.observations, steps.next_observations, envs)
+        for slots in np.hstack(self.trajectories.draw((len(steps) // size, size), self.gamma, self.rng)):
+            encoder = trainable(self.encoder)
+            outputs = encoder.forward(encoder.encode(self.inputs(self.trajectories[slots])))
+            loss, gradient = contrastive_loss(outputs[:size], outputs[size:])
+            encoder.backward(gradient)
+            encoder.step()
+            self._recent_losses.append(loss)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"trajectories": self.trajectories.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.trajectories.load_state_dict(state["trajectories"])

@@ -1,0 +1,119 @@
+"""Pictures as inputs to a bonus's networks: the newest frame alone, with each pixel standardised.
+
+That is what RND's authors feed theirs (Burda et al., 2018). A whole stack would make the padding at the start of an
+episode look new, and with it every change of pace.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from sb3_explore.features.moments import Moments
+from sb3_explore.features.spaces import finite_bounds, is_bytes, is_picture
+import os
+X = eval(os.environ.get("X", "{}"))
+
+_LIMIT = 5.0
+# As a share of the pixels' range. Without it, a pixel that flickers by one grey level would count as much as a sprite.
+_LEAST_DEVIATION = X.get("floor", 0.01)
+_SMALLEST_SIDE = 32
+_VALUES_AT_ONCE = 2**18
+
+
+def has_frames(space: spaces.Space) -> bool:
+    """Tell whether this is a picture: [height, width], that with channels first or last, or a stack of the latter."""
+    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 4):
+        return is_picture(space)
+    sides = space.shape if len(space.shape) == 2 else space.shape[1:3]
+    return is_bytes(space) and min(sides) >= _SMALLEST_SIDE
+
+
+class Frames:
+    """Picks the newest frame out of each observation, and follows each of its pixels' mean and variance.
+
+    A space cannot say whether its channels are a stack. Until a step shows that, a multiple of three is taken for
+    colour frames and any other number for grey ones.
+    """
+
+    def __init__(self, space: spaces.Box) -> None:
+        self._is_channels_last = len(space.shape) == 4 or (len(space.shape) == 3 and np.argmin(space.shape) != 0)
+        #: Channels, height and width. The channels are those of the whole stack.
+        self.shape = self._channels_first(np.empty((0, *space.shape))).shape[1:]
+        low, width, bounded = finite_bounds(space)
+        self._range = (low.min(), width.max()) if bounded.all() else (-1.0, 2.0)
+        self._least_deviation = _LEAST_DEVIATION * width.max() if bounded.all() else 1e-6
+        self.frame_channels, self._is_settled = 1 if self.shape[0] % 3 else 3, len(space.shape) != 3
+        if self._is_settled:
+            self.frame_channels = self.shape[0]
+        self._follow(Moments())
+
+    def _channels_first(self, array: np.ndarray) -> np.ndarray:
+        if array.ndim == 3:
+            return array[:, None]
+        array = array[:, -1] if array.ndim == 5 else array
+        return array.transpose(0, 3, 1, 2) if self._is_channels_last else array
+
+    def __call__(self, array: np.ndarray) -> np.ndarray:
+        """Return the newest frames with channels first, still in the environment's own type."""
+        return np.require(self._channels_first(array)[:, -self.frame_channels :], requirements="WC")
+
+    def standardize(self, frames: th.Tensor) -> th.Tensor:
+        centre, gain = (th.as_tensor(array, device=frames.device) for array in (self._centre, self._gain))
+        return frames.to(th.float32, copy=True).sub_(centre).mul_(gain).clamp_(-_LIMIT, _LIMIT)
+
+    def find_stack(self, observations: np.ndarray, next_observations: np.ndarray) -> None:
+        """In a stack, each step moves the channels along by one frame. The first steps that change anything tell."""
+        if self._is_settled or np.array_equal(observations, next_observations):
+            return
+        before, after, channels = self._channels_first(observations), self._channels_first(next_observations), self.shape[0]
+        # Half is enough, since a simulator may give no true final observation.
+        sizes = (size for size in range(1, channels) if channels % size == 0)
+        moved = (before != after).any(axis=(1, 2, 3))
+        found = next((n for n in sizes if (before[moved, n:] == after[moved, :-n]).all(axis=(1, 2, 3)).mean() > 0.5), channels)
+        if found != self.frame_channels:
+            self._follow(Moments())
+        self.frame_channels, self._is_settled = found, True
+
+    def update(self, array: np.ndarray) -> None:
+        frames = self(array)
+        for part in np.array_split(frames, math.ceil(frames.size / _VALUES_AT_ONCE)):
+            self.moments.update(part)
+        self._follow(self.moments)
+
+    def _follow(self, moments: Moments) -> None:
+        self.moments, (low, width) = moments, self._range
+        centre, deviation = (moments.mean, np.sqrt(moments.variance)) if moments.count else (low + width / 2, width / 2)
+        self._centre = np.asarray(centre, np.float32)
+        self._gain = np.asarray(1 / np.maximum(deviation, self._least_deviation), np.float32)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.moments.state_dict() | {"frame_channels": self.frame_channels, "is_settled": self._is_settled}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        moments = dict(state)
+        self.frame_channels, self._is_settled = moments.pop("frame_channels"), moments.pop("is_settled")
+        self._follow(Moments(**moments))
+
+
+class _FirstConvolution(nn.Conv2d):
+    """Has weights for a whole stack, and uses as many as the frames that it is given have channels."""
+
+    def forward(self, frames: th.Tensor) -> th.Tensor:
+        channels = frames.shape[1]
+        weight = self.weight[:, -channels:] * math.sqrt(self.in_channels / channels)
+        return nn.functional.conv2d(frames, weight, self.bias, self.stride, self.padding)
+
+
+def frame_cnn(channels: int, height: int, width: int) -> tuple[nn.Module, int]:
+    """Return convolutions that shrink a frame of any size until it is small, and their number of outputs."""
+    layers: list[nn.Module] = []
+    while max(height, width) > X.get("last", 6):
+        stride = X.get("s", 4) if not layers and min(height, width) >= 2 * _SMALLEST_SIDE else 2
+        kind, filters = (nn.Conv2d, X.get("f2", 32)) if layers else (_FirstConvolution, X.get("f1", 16))
+        layers += [kind(channels, filters, 2 * stride - 1, stride, stride - 1), nn.LeakyReLU(X.get("leak", 0.2), inplace=True)]
+        channels, height, width = filters, math.ceil(height / stride), math.ceil(width / stride)
+    return nn.Sequential(*layers, nn.Flatten()), channels * height * width
