@@ -27,7 +27,6 @@ from sb3_explore.formulas.losses import td_loss, td_targets
 from sb3_explore.networks import FlatNetwork, choose_network
 from sb3_explore.networks.modules import follow
 
-
 _INDEX_DIM = 4
 _MOST_INDICES = 1024
 
@@ -102,7 +101,9 @@ class BonusDQN(BonusOffPolicy, DQN):
         self.n_indices = check_integer("n_indices", self.n_indices, high=_MOST_INDICES)
         if check_bool("deep_exploration", self.deep_exploration):
             if not issubclass(self.policy_class, DQNMlpPolicy):
-                raise UsageError(f"deep_exploration needs one of BonusDQN's policies, not {self.policy_class.__name__}.")
+                raise UsageError(
+                    f"deep_exploration needs one of BonusDQN's policies, not {self.policy_class.__name__}."
+                )
             self.policy_kwargs = {"index_dim": _INDEX_DIM} | self.policy_kwargs
             self.exploration_initial_eps = self.exploration_final_eps = 0.0
         if self.deep_exploration != bool(self.policy_kwargs.get("index_dim")):

@@ -56,6 +56,7 @@ class DualCriticPPO(WithBonusCritic, PPO):
     :param normalize_reward: standardise the task's rewards; if left out, only under an automatic ``bonus_coef``
     :param bonus_gamma: the bonus's discount; ``gamma`` if left out
     :param episodic_bonus: whether the bonus's return stops at an episode's end
+    :param normalize_bonus: divide scores by the deviation of their return, as RND's paper does; for a given ``bonus_coef``
     :param value_gae_lambda: the λ of both critics' targets; ``gae_lambda``, that of the advantages, if left out
     :param value_learning_rate: the task critic's; ``learning_rate`` if left out
     :param bonus_value_learning_rate: the bonus critic's; ``learning_rate`` if left out
@@ -83,6 +84,7 @@ class DualCriticPPO(WithBonusCritic, PPO):
         normalize_reward: bool | None = None,
         bonus_gamma: float | None = None,
         episodic_bonus: bool = True,
+        normalize_bonus: bool = False,
         value_gae_lambda: float | None = None,
         value_learning_rate: float | Schedule | None = None,
         bonus_value_learning_rate: float | Schedule | None = None,
@@ -91,10 +93,12 @@ class DualCriticPPO(WithBonusCritic, PPO):
         self._set_bonus(bonus, bonus_coef, reward_coef, bonus_kwargs, normalize_reward)
         self.bonus_gamma, self.episodic_bonus, self.value_gae_lambda = bonus_gamma, episodic_bonus, value_gae_lambda
         self.value_learning_rate, self.bonus_value_learning_rate = value_learning_rate, bonus_value_learning_rate
+        self.normalize_bonus = normalize_bonus
         super().__init__(policy, env, *args, **kwargs)
 
     def _setup_model(self) -> None:
         check_bool("episodic_bonus", self.episodic_bonus)
+        check_bool("normalize_bonus", self.normalize_bonus)
         for name in ("bonus_gamma", "value_gae_lambda"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 0, 1)
@@ -134,6 +138,8 @@ class DualCriticPPO(WithBonusCritic, PPO):
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
         reward, network, has_callback = self._recording_reward(), self._network(), not does_nothing(callback)
+        if reward is not None:
+            reward.follow_rollout(buffer)
         has_stock_add = buffer.has_stock_add
         # Where no one can look at each step's value and log-probability, they wait for one pass over the rollout.
         can_wait = isinstance(network, FlatActorCritic) and has_stock_add and not self._is_watched
@@ -292,6 +298,8 @@ class DualCriticPPO(WithBonusCritic, PPO):
         if reward is None or reward.bonus is not self.bonus or self.bonus_critic is None:
             return
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)  # as SB3 is about to
+        gamma = self.gamma if self.bonus_gamma is None else self.bonus_gamma
+        reward.return_gamma = gamma if self.normalize_bonus else None
         reward.compute_rollout(task_rewards, Progress.of(self))
         values = self._over_rollout(network.bonus_values)
         next_values = np.vstack([values[1:], network.bonus_values(with_states(self._last_obs, self._last_states))])
@@ -299,7 +307,6 @@ class DualCriticPPO(WithBonusCritic, PPO):
         next_values[ends] = 0
         if finals and self.episodic_bonus:
             next_values[tuple(zip(*finals, strict=True))] = network.bonus_values(join(list(finals.values())))
-        gamma = self.gamma if self.bonus_gamma is None else self.bonus_gamma
         advantages = buffer.compute_bonus_returns(reward.unweighted, values, next_values, ends, gamma)
         buffer.add_bonus_advantages(reward.weigh_advantages(buffer.advantages, advantages))
         reward.log(self.logger)
@@ -327,7 +334,9 @@ class DualCriticPPO(WithBonusCritic, PPO):
             policy_rate = self.policy.optimizer.param_groups[0]["lr"]
             update_learning_rate(critic.train().optimizer, rates.get("bonus_value_learning_rate", policy_rate))
         buffer = self._with_bonus_columns(self.rollout_buffer)
-        observations = buffer.observations if buffer.generator_ready else buffer.in_order(buffer.observations)
+        observations = None  # held only if needed, since the buffer is about to make a reordered copy
+        if self._standardizers:
+            observations = buffer.observations if buffer.generator_ready else buffer.in_order(buffer.observations)
         # While the bonus leads, the policy must not settle so far that it cannot follow the task again.
         ent_coef = self.ent_coef * (1 if reward is None else 1 + reward.weight)
         metrics = run_epochs(self, network, buffer, ent_coef, rates.get("value_learning_rate"))

@@ -77,12 +77,14 @@ class BonusCallback(BaseCallback):
             replay.end_windows(self._buffer, reward.recorder.observations, was_reset)
 
     def _on_rollout_start(self) -> None:
-        # SB3 ends a rollout before it trains on it, and the agent must get its rewards before the bonus learns.
+        # SB3 ends a rollout before it trains on it, and replay must get its rewards before the bonus learns.
         self._finish_training(at_once=self._buffer is None)
         self._rewards = []
         if self._buffer is not None:
             self._buffer = self.model.replay_buffer
             self.intrinsic_reward.follow(self._buffer)
+        else:
+            self.intrinsic_reward.follow_rollout(self.model.rollout_buffer)
 
     def _on_step(self) -> bool:
         seen, reward = self.locals, self.intrinsic_reward
@@ -97,6 +99,7 @@ class BonusCallback(BaseCallback):
     def _on_rollout_end(self) -> None:
         if self._buffer is None:
             self._add_to_rollout()
+            self.intrinsic_reward.update(at_once=True)
         else:
             self._samples = []
             self._steps_left = self.model.gradient_steps if replay.draws_uniformly(self._buffer) else 1

@@ -1,5 +1,7 @@
 """An environment's steps as a bonus should see them: unnormalised, and with true final observations."""
 
+from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -22,6 +24,12 @@ class Recorded(NamedTuple):
     steps: Transitions
     ends: dict[int, bool]
 
+    @staticmethod
+    def concatenate(parts: list["Recorded"]) -> "Recorded":
+        offsets = accumulate((len(part.steps) for part in parts), initial=0)
+        ends = {start + row: end for part, start in zip(parts, offsets, strict=False) for row, end in part.ends.items()}
+        return Recorded(Transitions.concatenate([part.steps for part in parts]), ends)
+
 
 class Recorder:
     """Collects steps at little cost, and turns many of them into :class:`Transitions` at once.
@@ -38,14 +46,19 @@ class Recorder:
         self._action_shape = (-1, *(env.action_space.shape or ()))
         self._final_key = "terminal_observation" if self.normalizer is None else patches.ORIGINAL_FINAL
         self._undo = patches.nothing_to_undo
+        self.is_open = False
+        #: Each is shown whatever :meth:`take` returns, so that one recorder serves the bonus and the figures.
+        self.listeners: list[Callable[[Recorded], None]] = []
         self.restart(observations)
 
     def open(self) -> None:
         """Get ready to record. Until :meth:`close`, this may change the environment."""
+        self.is_open = True
         if (undo := patches.keep_final_observations(self.normalizer)) is not patches.nothing_to_undo:
             self._undo = undo
 
     def close(self) -> None:
+        self.is_open = False
         self._undo()
         self._undo = patches.nothing_to_undo
 
@@ -54,6 +67,7 @@ class Recorder:
         self._observations = [self._original(observations)]
         self._actions: list[np.ndarray] = []
         self._finals: dict[int, Observations] = {}
+        self._lost_lives: set[int] = set()
         self._latest = self._before_latest = observations
         if self.memory is not None:
             self.memory.begin(np.arange(self.n_envs), self.observations)
@@ -85,8 +99,10 @@ class Recorder:
         if True in dones:
             for env, done in enumerate(dones):
                 if done:
-                    final = infos[env].get(self._final_key)
-                    self._finals[len(self) * self.n_envs + env] = None if final is None else as_row(final)
+                    final, row = infos[env].get(self._final_key), len(self) * self.n_envs + env
+                    self._finals[row] = None if final is None else as_row(final)
+                    if _is_lost_life(infos[env]):
+                        self._lost_lives.add(row)
         self._actions.append(np.array(actions))
         self._observations.append(self._original(new_obs))
         self._before_latest, self._latest = self._latest, new_obs
@@ -100,16 +116,20 @@ class Recorder:
             visited, actions = join(self._observations), np.concatenate(self._actions)
             observations, starts = take(visited, slice(-self.n_envs)), take(visited, slice(self.n_envs, None))
         steps, finals = Transitions(observations, actions.reshape(self._action_shape), starts), self._finals
-        self._observations, self._actions, self._finals = self._observations[-1:], [], {}
+        ended = [row for row in finals if row not in self._lost_lives]
+        self._observations, self._actions, self._finals, self._lost_lives = self._observations[-1:], [], {}, set()
         if finals:
             steps.next_observations = map_arrays(np.copy, starts)
             for row, final in finals.items():
                 # Some simulators give no final observation. The next episode's first must not pass for it.
                 put(steps.next_observations, row, take(observations, row) if final is None else take(final, 0))
         if self.memory is not None:
-            steps.episodic_factors = self._factors(self.memory, steps, list(finals), starts)
+            steps.episodic_factors = self._factors(self.memory, steps, ended, starts)
             steps.envs = multiples(1, len(steps)) % self.n_envs
-        return Recorded(steps, {row: final is not None for row, final in finals.items()} if finals else finals)
+        recorded = Recorded(steps, {row: final is not None for row, final in finals.items()} if finals else finals)
+        for listener in self.listeners:
+            listener(recorded)
+        return recorded
 
     def _factors(self, memory: EpisodeMemory, steps: Transitions, ended: list[int], starts: Observations) -> np.ndarray:
         if len(steps) == self.n_envs and not ended:
@@ -117,6 +137,11 @@ class Recorder:
         dones = np.zeros(len(steps), dtype=bool)
         dones[ended] = True
         return memory.visit_all(steps, dones.reshape(-1, self.n_envs), starts)
+
+
+def _is_lost_life(info: dict[str, Any]) -> bool:
+    """Tell whether an Atari game goes on after this end. A fresh episodic memory would then reward dying."""
+    return bool(info.get("lives")) and "episode" not in info and not info.get("TimeLimit.truncated", False)
 
 
 def taken_actions(callback_locals: dict[str, Any]) -> np.ndarray:

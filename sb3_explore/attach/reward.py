@@ -6,13 +6,15 @@ from typing import Any, NamedTuple, TypeAlias
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_explore.attach import replay
 from sb3_explore.attach.notes import ReplayNotes
 from sb3_explore.attach.recorder import Recorder
+from sb3_explore.attach.return_scale import ReturnScale
+from sb3_explore.attach.rollout_steps import RolloutSteps, in_rollout, whole
 from sb3_explore.attach.scale import FIRST_WEIGHT_IN_TASK_UNITS, AutoScale
 from sb3_explore.core import Bonus, Observations, Transitions
 from sb3_explore.errors import UsageError, check_number, require_finite_rewards
@@ -79,6 +81,9 @@ class IntrinsicReward:
         self.flat_deviation = _DEVIATION_BEFORE_REWARD
         #: The latest intrinsic rewards are ``weight`` times these. A critic of the bonus's own learns them.
         self.unweighted, self.weight = np.zeros(0), 1.0
+        #: If set, a rollout's scores are divided by the deviation of their sums with this discount.
+        self.return_gamma: float | None = None
+        self.return_scale = ReturnScale()
         #: While false, steps are scored, but neither the bonus nor the scale changes.
         self.training = True
         #: What the latest scores were multiplied by.
@@ -86,7 +91,9 @@ class IntrinsicReward:
         self.recorder: Recorder | None = None
         self._notes: ReplayNotes | None = None
         self._replay_rows: list[int] = []  # of the steps that the recorder holds
-        self._parts: list[Transitions] = []  # the steps that the bonus has yet to learn from
+        self._parts: list[Transitions | RolloutSteps] = []  # the steps that the bonus has yet to learn from
+        self._rollout: RolloutBuffer | None = None
+        self._parts_checked = self._steps_checked = 0  # against that buffer
         self._rows = self._rows_in_a_part = 0
         self._is_holding_back = False
         self._terminated_rows: list[int] = []  # among those steps
@@ -118,6 +125,19 @@ class IntrinsicReward:
             is_normalized = self.recorder is not None and self.recorder.normalizer is not None
             self._notes = ReplayNotes(buffer, self.bonus, is_normalized)
 
+    def follow_rollout(self, buffer: RolloutBuffer) -> None:
+        """Share observations with this empty buffer, in which the steps up to the next :meth:`update` are stored."""
+        self._rollout = None if self._rows else buffer
+        self._parts_checked = self._steps_checked = 0
+
+    def _share_observations(self, buffer: RolloutBuffer) -> None:
+        for index in range(self._parts_checked, len(self._parts)):
+            end = self._steps_checked + len(steps := whole(self._parts[index])) // buffer.n_envs
+            if end >= buffer.pos:
+                return
+            self._parts[index] = in_rollout(steps, buffer, self._steps_checked) or steps
+            self._parts_checked, self._steps_checked = index + 1, end
+
     def record(
         self, actions: np.ndarray, new_obs: Observations, rewards: np.ndarray, dones: np.ndarray, infos: Any
     ) -> None:
@@ -135,6 +155,8 @@ class IntrinsicReward:
         self._unscored_steps += len(values)
         if waiting * len(values) >= self._rows_in_a_part:
             self.flush()
+            if self._rollout is not None:
+                self._share_observations(self._rollout)
 
     def flush(self) -> None:
         """Work out the episodic factors of the steps recorded so far, and bring replay's notes up to date."""
@@ -148,8 +170,10 @@ class IntrinsicReward:
     def compute_rollout(self, rewards: np.ndarray, progress: Progress = _UNKNOWN) -> Rewards:
         """Return the streams of the steps recorded since the last update, in the shape of the task's ``rewards``."""
         self.flush()
-        parts = self._parts
-        scores = self._score(parts[0]) if len(parts) == 1 else np.concatenate(list(map(self._score, parts)))
+        parts = [self._score(whole(part)) for part in self._parts]
+        scores = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if self.return_gamma is not None and self.bonus_coef is not None:
+            scores = scores / self.return_scale.update(scores.reshape(rewards.shape), self.return_gamma)
         discounts = np.full(len(scores), self.gamma)
         if self._terminated_rows:
             discounts[self._terminated_rows] = 0
@@ -237,10 +261,10 @@ class IntrinsicReward:
         if self._is_holding_back or not self._rows:
             return
         self.flush()
-        parts, is_small = self._parts, self._rows <= self._rows_in_a_part
-        self._parts, self._terminated_rows, self._rows = [], [], 0
+        parts, is_small = map(whole, self._parts), self._rows <= self._rows_in_a_part
+        self._parts, self._terminated_rows, self._rows, self._rollout = [], [], 0, None
         if self.training:
-            for part in [Transitions.concatenate(parts)] if is_small else parts:
+            for part in [Transitions.concatenate(list(parts))] if is_small else parts:
                 self.bonus.update(part)
 
     def prepare_to_save(self) -> None:
@@ -263,16 +287,8 @@ class IntrinsicReward:
         mean = float(self._scores.sum()) / len(self._scores)
         task, bonus = (float(np.abs(stream).sum()) for stream in self._compared)
         share = bonus / (bonus + task) if bonus else 0.0
-        return (
-            {
-                "coef": self.coef,
-                "score_mean": mean,
-                "reward_mean": self.coef * mean,
-                "share": share,
-            }
-            | ({"weight": self.weight} if self.bonus_coef is None else {})
-            | self.bonus.metrics()
-        )
+        own = {"coef": self.coef, "score_mean": mean, "reward_mean": self.coef * mean, "share": share}
+        return own | ({"weight": self.weight} if self.bonus_coef is None else {}) | self.bonus.metrics()
 
     def log(self, logger: Any) -> None:
         for name, value in self.metrics().items():
@@ -280,10 +296,12 @@ class IntrinsicReward:
 
     def state_dict(self) -> dict[str, Any]:
         given = self.coef if callable(self.bonus_coef) else self.bonus_coef
-        return {"scale": self.scale.state_dict(), "given_coef": given}
+        return {"scale": self.scale.state_dict(), "given_coef": given, "return_scale": self.return_scale.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scale = AutoScale.from_state_dict(state["scale"])
+        if "return_scale" in state:
+            self.return_scale = ReturnScale.from_state_dict(state["return_scale"])
         # The automatic scale would make a bonus that has faded large again.
         if self.bonus_coef is None:
             self.bonus_coef = state["given_coef"]

@@ -134,7 +134,9 @@ class ETD(LearnedBonus):
 
     def keys(self, observations: Observations) -> list[int]:
         """Return a number for each row. It is the same where the selected parts are."""
-        return [hash(b"".join([x.tobytes() for x in row])) for row in zip(*self.inputs.selection(observations), strict=True)]
+        return [
+            hash(b"".join([x.tobytes() for x in row])) for row in zip(*self.inputs.selection(observations), strict=True)
+        ]
 
     def make_memory(self, n_envs: int) -> EpisodeMemory:
         return DistanceMemory(n_envs, self)

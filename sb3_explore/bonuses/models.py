@@ -92,7 +92,9 @@ class Distillation(nn.Module):
         super().__init__()
         self.predictor = Encoder(inputs, net_arch, output_dim, action_dim)
         # On pictures, the convolutions make f̄ hard enough to match. As in the paper, it then has no further layers.
-        self.target = Encoder(inputs, () if inputs.reads_frames else net_arch, output_dim, action_dim).requires_grad_(False)
+        self.target = Encoder(inputs, () if inputs.reads_frames else net_arch, output_dim, action_dim).requires_grad_(
+            False
+        )
 
 
 def distillation_errors(pair: Distillation, inputs: Any) -> np.ndarray:

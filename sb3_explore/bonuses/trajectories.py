@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_explore.core import Observations, Transitions
+from sb3_explore.core import Observations
 from sb3_explore.core.transitions import join, map_arrays, rows_differ, take
 
 
@@ -29,7 +29,9 @@ class Trajectories:
         before = before[kept:]
         is_first = (before >= np.arange(kept, kept + rows)) | (all_envs[before] != envs)
         is_first |= rows_differ(take(led_to, before), observations)
-        numbers = np.concatenate([self._numbers, np.where(is_first, self._numbers.max(initial=0) + is_first.cumsum(), 0)])
+        numbers = np.concatenate(
+            [self._numbers, np.where(is_first, self._numbers.max(initial=0) + is_first.cumsum(), 0)]
+        )
         # Any other step takes the number of the last one in its environment that has a number.
         numbered = np.maximum.accumulate(np.where(numbers[order] > 0, np.arange(len(order)), 0))
         numbers[order] = numbers[order[numbered]]

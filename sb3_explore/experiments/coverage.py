@@ -8,6 +8,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_explore.attach.normalization import original_space
 from sb3_explore.attach.recorder import Recorded, Recorder, taken_actions
+from sb3_explore.attach.reward import IntrinsicReward
 from sb3_explore.core import Observations
 from sb3_explore.core.transitions import take
 from sb3_explore.features.cells import Cells
@@ -97,47 +98,82 @@ class Coverage:
 
 
 class CoverageCallback(BaseCallback):
-    """Records each step, and counts cells a batch at a time."""
+    """Counts cells a batch at a time. It listens to the bonus's recorder, and has its own only where there is none."""
 
     def __init__(self) -> None:
         super().__init__()
         self._coverage: Coverage | None = None
         self._recorder: Recorder | None = None
+        #: Whose recorder that is; None for this callback's own.
+        self._reward: IntrinsicReward | None = None
+        self._waiting: list[Recorded] = []
+        self._waiting_rows = 0
 
     def _init_callback(self) -> None:
         space = original_space(self.training_env)
         self._coverage = self._coverage or Coverage(space, self.model.num_timesteps)
-        self._steps_at_once = max(rows_at_once(space) // self.model.n_envs, 1)
+        self._rows_at_once = rows_at_once(space)
 
     def count_cells(self) -> Coverage:
-        """Return the coverage up to the latest step."""
+        """Return the coverage up to the latest recorded step."""
         assert self._coverage is not None, "The callback has not been given to a model yet."
-        if self._recorder is not None and len(self._recorder):
-            recorded = self._recorder.take()
-            self._coverage.add(recorded, self._recorder.n_envs)
-            self._on_batch(recorded)
+        if self._reward is not None:
+            self._reward.flush()
+        elif self._recorder is not None and len(self._recorder):
+            self._recorder.take()
+        self._count_waiting()
         return self._coverage
+
+    def _listen(self, recorded: Recorded) -> None:
+        self._waiting.append(recorded)
+        self._waiting_rows += len(recorded.steps)
+        if self._waiting_rows >= self._rows_at_once:
+            self._count_waiting()
+
+    def _count_waiting(self) -> None:
+        if self._waiting and self._coverage is not None:
+            recorded, self._waiting, self._waiting_rows = Recorded.concatenate(self._waiting), [], 0
+            self._coverage.add(recorded, self.model.n_envs)
+            self._on_batch(recorded)
 
     def _on_batch(self, recorded: Recorded) -> None:
         """For a subclass that looks at the steps too."""
 
     def _on_training_start(self) -> None:
-        self.count_cells()
-        self._recorder = Recorder(self.training_env, self.model._last_obs)
-        self._recorder.open()
+        self._stop_recording()
+        reward = getattr(getattr(self.model, "bonus_state", None), "reward", None)
+        # Only while it records is a recorder open. A bonus may be left over from an earlier call of learn.
+        if reward is not None and reward.recorder is not None and reward.recorder.is_open:
+            reward.flush()
+            self._reward, self._recorder = reward, reward.recorder
+        else:
+            self._recorder = Recorder(self.training_env, self.model._last_obs)
+            self._recorder.open()
+        self._recorder.listeners.append(self._listen)
+
+    def _on_rollout_start(self) -> None:
+        if self._reward is not None and not self._recorder.is_open:  # type: ignore[union-attr]
+            CoverageCallback._on_training_start(self)  # another callback has replaced the bonus
 
     def _on_step(self) -> bool:
-        seen = self.locals
-        assert self._recorder is not None
-        waiting = self._recorder.record(taken_actions(seen), seen["new_obs"], seen["dones"].tolist(), seen["infos"])
-        if waiting >= self._steps_at_once:
-            self.count_cells()
+        seen, recorder = self.locals, self._recorder
+        if self._reward is None and recorder is not None:
+            waiting = recorder.record(taken_actions(seen), seen["new_obs"], seen["dones"].tolist(), seen["infos"])
+            if waiting * recorder.n_envs >= self._rows_at_once:
+                recorder.take()
         return True
 
     def _on_training_end(self) -> None:
         self.close()
 
+    def _stop_recording(self) -> None:
+        if self._recorder is not None:
+            self.count_cells()
+            self._recorder.listeners.remove(self._listen)
+            if self._reward is None:
+                self._recorder.close()
+        self._reward = self._recorder = None
+
     def close(self) -> None:
         """Undo what recording changed on the environment."""
-        if self._recorder is not None:
-            self._recorder.close()
+        self._stop_recording()

@@ -14,13 +14,12 @@ from torch import nn
 
 from sb3_explore.features.moments import Moments
 from sb3_explore.features.spaces import finite_bounds, is_bytes, is_picture
-import os
-X = eval(os.environ.get("X", "{}"))
 
 _LIMIT = 5.0
 # As a share of the pixels' range. Without it, a pixel that flickers by one grey level would count as much as a sprite.
-_LEAST_DEVIATION = X.get("floor", 0.01)
+_LEAST_DEVIATION = 0.01
 _SMALLEST_SIDE = 32
+_LARGEST_LAST_SIDE = 6
 _VALUES_AT_ONCE = 2**18
 
 
@@ -69,11 +68,17 @@ class Frames:
         """In a stack, each step moves the channels along by one frame. The first steps that change anything tell."""
         if self._is_settled or np.array_equal(observations, next_observations):
             return
-        before, after, channels = self._channels_first(observations), self._channels_first(next_observations), self.shape[0]
+        before, after, channels = (
+            self._channels_first(observations),
+            self._channels_first(next_observations),
+            self.shape[0],
+        )
         # Half is enough, since a simulator may give no true final observation.
         sizes = (size for size in range(1, channels) if channels % size == 0)
         moved = (before != after).any(axis=(1, 2, 3))
-        found = next((n for n in sizes if (before[moved, n:] == after[moved, :-n]).all(axis=(1, 2, 3)).mean() > 0.5), channels)
+        found = next(
+            (n for n in sizes if (before[moved, n:] == after[moved, :-n]).all(axis=(1, 2, 3)).mean() > 0.5), channels
+        )
         if found != self.frame_channels:
             self._follow(Moments())
         self.frame_channels, self._is_settled = found, True
@@ -111,9 +116,9 @@ class _FirstConvolution(nn.Conv2d):
 def frame_cnn(channels: int, height: int, width: int) -> tuple[nn.Module, int]:
     """Return convolutions that shrink a frame of any size until it is small, and their number of outputs."""
     layers: list[nn.Module] = []
-    while max(height, width) > X.get("last", 6):
-        stride = X.get("s", 4) if not layers and min(height, width) >= 2 * _SMALLEST_SIDE else 2
-        kind, filters = (nn.Conv2d, X.get("f2", 32)) if layers else (_FirstConvolution, X.get("f1", 16))
-        layers += [kind(channels, filters, 2 * stride - 1, stride, stride - 1), nn.LeakyReLU(X.get("leak", 0.2), inplace=True)]
+    while max(height, width) > _LARGEST_LAST_SIDE:
+        stride = 4 if not layers and min(height, width) >= 2 * _SMALLEST_SIDE else 2
+        kind, filters = (nn.Conv2d, 32) if layers else (_FirstConvolution, 16)
+        layers += [kind(channels, filters, 2 * stride - 1, stride, stride - 1), nn.LeakyReLU(0.2, inplace=True)]
         channels, height, width = filters, math.ceil(height / stride), math.ceil(width / stride)
     return nn.Sequential(*layers, nn.Flatten()), channels * height * width

@@ -190,7 +190,9 @@ def towers_as_mlps(
         return None
     mlps = [
         Mlp(encode, [*tower, *head], own)
-        for encode, tower, head, own in zip(encodings, towers, heads, [optimizer, optimizer, critic_optimizer], strict=False)
+        for encode, tower, head, own in zip(
+            encodings, towers, heads, [optimizer, optimizer, critic_optimizer], strict=False
+        )
     ]
     if type(policy.action_dist) is sb3_distributions.DiagGaussianDistribution:
         mlps[0] = mlps[0]._replace(free_parameters=[policy.log_std])

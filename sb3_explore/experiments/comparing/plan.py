@@ -17,7 +17,7 @@ from sb3_explore.experiments.folder import RunFolder
 from sb3_explore.experiments.learning import Learner
 from sb3_explore.experiments.run import check_same_run, check_target
 from sb3_explore.experiments.settings import NOT_OF_LEARNING, Settings, with_defaults
-from sb3_explore.experiments.settings.env_ids import DEFAULT_ENV, env_id, registered_id
+from sb3_explore.experiments.settings.env_ids import DEFAULT_ENV, env_id, registered_id, registering_module
 from sb3_explore.experiments.settings.tables import NONE, Table, fold_keys, merge, without
 
 _AXES = ("env", "algorithm", "exploration")
@@ -75,7 +75,7 @@ def plan(layers: Sequence[Mapping[str, Any]], seeds: int, out: Path, evaluate: i
     named = [str(names[key]) for names in combinations for key in ("env", "exploration") if key in names]
     unversioned = (name.rpartition("-v")[0] for name in gym.registry)
     # The tasks of a module are registered only once one of them is asked for.
-    named += [key for layer in layers for key in layer if ":" in key or key.startswith(("minigrid_", "babyai_"))]
+    named += [key for layer in layers for key in layer if ":" in key or registering_module(key)]
     scopes = fold_keys(dict.fromkeys([*ALGORITHMS, *BONUSES, NONE, *named, *gym.registry, *unversioned]))
     for names in combinations:
         settings = _resolve(layers, names, scopes)

@@ -47,13 +47,28 @@ class VisitMap:
         self.low, self.width, cells = np.array(axes, dtype=np.float64).T
         self._grows = np.isnan(self.low)
         self.counts = np.zeros(cells.astype(int), dtype=np.int64)
-        #: The latest step in each cell.
-        self.examples: Transitions | None = None
+        # Steps with their points, oldest first. Pictures are large, so they are merged only as they pile up.
+        self._examples: list[tuple[Transitions, np.ndarray]] = []
+
+    @property
+    def examples(self) -> Transitions | None:
+        """The latest step in each cell."""
+        self._merge_examples()
+        return self._examples[0][0] if self._examples else None
+
+    def _merge_examples(self) -> None:
+        if len(self._examples) > 1:
+            steps, points = zip(*self._examples, strict=True)
+            self._examples = [self._latest(Transitions.concatenate(steps), np.concatenate(points))]
+
+    def _latest(self, steps: Transitions, points: np.ndarray) -> tuple[Transitions, np.ndarray]:
+        rows = len(points) - 1 - np.unique(self._cells(points)[::-1], return_index=True)[1]
+        return steps[rows], points[rows]
 
     def _points(self, observations: Observations) -> np.ndarray:
         flat = np.concatenate([array.reshape(len(array), -1) for array in self._selection(observations)], axis=1)
         if self._projection is not None:
-            points = flat @ self._projection
+            points = flat.astype(np.float32) @ self._projection
         elif self._dimensions is None:
             points = np.stack(np.unravel_index(flat.argmax(axis=1), self._space.shape or ())[::-1], axis=1)
         else:
@@ -70,9 +85,9 @@ class VisitMap:
         for axis in np.flatnonzero(self._grows):
             self._cover(int(axis), points[:, axis].min(), points[:, axis].max())
         self.counts += np.bincount(self._cells(points), minlength=self.counts.size).reshape(self.counts.shape)
-        known = steps if self.examples is None else Transitions.concatenate([self.examples, steps])
-        _, from_last = np.unique(self._cells(self._points(known.observations))[::-1], return_index=True)
-        self.examples = known[len(known) - 1 - from_last]
+        self._examples.append(self._latest(steps, points))
+        if sum(len(newer) for _, newer in self._examples[1:]) > len(self._examples[0][1]):
+            self._merge_examples()
 
     def _cover(self, axis: int, low: float, high: float) -> None:
         """Double an unbounded axis until it holds [low, high]. Neighbouring cells merge, so counts stay exact."""
@@ -104,7 +119,7 @@ class VisitMap:
             batches = (Transitions(centres, np.repeat([action], len(cells), axis=0), centres) for action in taken)
             scores = np.mean([bonus.score(batch) for batch in batches], axis=0)
         elif self.examples is not None:
-            scores[self._cells(self._points(self.examples.observations))] = bonus.score(self.examples)
+            scores[self._cells(self._examples[0][1])] = bonus.score(self.examples)
         return scores.reshape(self.counts.shape)
 
     def state_dict(self) -> dict[str, Any]:
@@ -113,7 +128,8 @@ class VisitMap:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.low, self.width, self.counts = state["low"], state["width"], state["counts"]
-        self.examples = None if state["examples"] is None else Transitions(**state["examples"])
+        steps = None if state["examples"] is None else Transitions(**state["examples"])
+        self._examples = [] if steps is None else [(steps, self._points(steps.observations))]
 
 
 def _axes(space: spaces.Space) -> np.ndarray:

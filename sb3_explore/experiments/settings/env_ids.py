@@ -1,5 +1,6 @@
 """Environment ids, written as ``[MODULE:]ID``."""
 
+from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import Any
 
@@ -11,10 +12,26 @@ from sb3_explore.errors import UsageError, choose
 DEFAULT_ENV = "MountainCar-v0"
 
 
+# The packages that register well-known tasks, and need not be named.
+_MODULES = {
+    "minigrid-*": "minigrid",
+    "babyai-*": "minigrid",
+    "ale/*": "ale_py",
+    "*noframeskip*": "ale_py",
+    "dm_control/*": "shimmy",
+}
+
+
+def registering_module(name: str) -> str | None:
+    """Return the package to import for this id, in any letter case and with - or _, if it is a well-known one."""
+    folded = name.lower().replace("_", "-")
+    return next((module for ids, module in _MODULES.items() if fnmatchcase(folded, ids.replace("_", "-"))), None)
+
+
 def env_id(name: Any) -> str:
     """Return ``[MODULE:]ID`` with the id spelled as it is registered, importing the module that registers it."""
     module, _, name = str(name).strip().rpartition(":")
-    if needed := module or ("minigrid" if name.lower().startswith(("minigrid-", "babyai-")) else ""):
+    if needed := module or registering_module(name):
         try:
             import_module(needed)
         except (ImportError, TypeError) as error:
