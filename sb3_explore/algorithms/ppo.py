@@ -56,7 +56,7 @@ class DualCriticPPO(WithBonusCritic, PPO):
     :param normalize_reward: standardise the task's rewards; if left out, only under an automatic ``bonus_coef``
     :param bonus_gamma: the bonus's discount; ``gamma`` if left out
     :param episodic_bonus: whether the bonus's return stops at an episode's end
-    :param normalize_bonus: divide scores by the deviation of their return, as RND's paper does; for a given ``bonus_coef``
+    :param normalize_bonus: divide scores by the deviation of their return, as RND does; for a given ``bonus_coef``
     :param value_gae_lambda: the λ of both critics' targets; ``gae_lambda``, that of the advantages, if left out
     :param value_learning_rate: the task critic's; ``learning_rate`` if left out
     :param bonus_value_learning_rate: the bonus critic's; ``learning_rate`` if left out

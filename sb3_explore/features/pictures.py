@@ -58,7 +58,7 @@ class Frames:
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
         """Return the newest frames with channels first, still in the environment's own type."""
-        return np.require(self._channels_first(array)[:, -self.frame_channels :], requirements="WC")
+        return np.require(self._channels_first(array)[:, -self.frame_channels :], requirements=["W", "C"])
 
     def standardize(self, frames: th.Tensor) -> th.Tensor:
         centre, gain = (th.as_tensor(array, device=frames.device) for array in (self._centre, self._gain))

@@ -1,0 +1,157 @@
+from copy import deepcopy
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from torch import nn
+
+from sb3_explore import DualCriticPPO, GridExtractor, UsageError
+from sb3_explore.algorithms.actor_critic.autograd import AutogradActorCritic
+from sb3_explore.algorithms.actor_critic.recurrent import FlatGruActorCritic
+from sb3_explore.algorithms.recurrent import MlpGruPolicy
+from sb3_explore.experiments import Settings, evaluate, train
+from tests.toys import (
+    CHOICES,
+    FORCES,
+    PLANE,
+    AtRolloutEnd,
+    Probe,
+    TinyGrid,
+    probe_scores,
+    reference_gae,
+    scripted_envs,
+    tiny,
+    weights,
+)
+
+SMALL = {"net_arch": [8], "encoder_arch": [6], "gru_hidden_size": 4}
+STANDARD_GRID = {"features_extractor_class": GridExtractor, "features_extractor_kwargs": {"standardize": True}}
+
+
+def recurrent(env=None, layers=None, through_autograd=False, **kwargs):
+    settings = {"policy": "MlpGruPolicy", "bonus": Probe(), "bonus_coef": 0.5} | kwargs
+    model = tiny(DualCriticPPO, env, policy_kwargs=SMALL | (layers or {}), **settings)
+    # The critics start at zero, which would hide a wrong bootstrap.
+    for head in model.policy.value_net, model.bonus_critic.value_net[-1]:
+        nn.init.normal_(head.weight)
+    if through_autograd:
+        model.policy.trunk.gru.register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("env", "layers", "settings"),
+    [
+        ({}, {}, {}),
+        ({"actions": FORCES}, {"layer_norm": True, "activation_fn": nn.ReLU}, {"value_learning_rate": 0.02}),
+        ({"space": spaces.Dict(place=PLANE, room=CHOICES)}, {"net_arch": []}, {"policy": "MultiInputGruPolicy"}),
+        ({"cls": TinyGrid}, STANDARD_GRID, {"n_steps": 32, "batch_size": 64}),
+        ({"space": spaces.Discrete(200)}, {"encoder_arch": [6, 5]}, {"normalize_reward": True}),
+    ],
+)
+def test_numpy_takes_the_steps_that_autograd_takes(env, layers, settings):
+    flat, autograd = (
+        recurrent(scripted_envs(**env), layers, through_autograd, learning_rate=0.003, **settings).learn(100)
+        for through_autograd in (False, True)
+    )
+    assert (type(flat._network()), type(autograd._network())) == (FlatGruActorCritic, AutogradActorCritic)
+    assert_allclose(weights(flat.policy), weights(autograd.policy), atol=1e-4)
+    assert_allclose(weights(flat.bonus_critic), weights(autograd.bonus_critic), atol=1e-4)
+
+
+@pytest.mark.parametrize("through_autograd", [False, True])
+def test_advantages_follow_each_episodes_own_history(through_autograd):
+    def check(model):
+        for env, history in enumerate(model.env.get_attr("steps")):
+            latents, state = {}, th.zeros(1, 4)
+            for step in history:
+                latents[step.observation.tobytes()] = now = model.policy.latent((th.tensor(step.observation)[None], state))
+                following = model.policy.latent((th.tensor(step.next_observation)[None], now[:, -4:]))
+                latents[step.next_observation.tobytes()] = following
+                state = now[:, -4:] * (not step.done)
+            steps, expected = history[-8:], 0
+            task = nn.Sequential(model.policy.mlp_extractor.value_net, model.policy.value_net)
+            for critic, rewards in (task, [s.reward for s in steps]), (model.bonus_critic.value_net, 0.5 * probe_scores(steps)):
+                values = {key: critic(latent).item() for key, latent in latents.items()}
+                expected += reference_gae(steps, rewards, lambda x, values=values: values[x.tobytes()], 0.9, 0.8)
+            assert_allclose(model.rollout_buffer.advantages[:, env], expected, atol=1e-4)
+
+    model = recurrent(through_autograd=through_autograd, gamma=0.9, gae_lambda=0.8, learning_rate=0.0)
+    model.learn(32, callback=(callback := AtRolloutEnd(check)))
+    model.learn(16, callback=callback, reset_num_timesteps=False)
+    assert len(callback.seen) == 3
+
+
+def test_predict_carries_and_resets_states_as_sb3_contrib_does():
+    model, observations = recurrent(scripted_envs(actions=FORCES)), np.float32([[0.5, -0.5], [0.1, 0.9]])
+    first, state = model.predict(observations, deterministic=True)
+    assert (first.shape, [part.shape for part in state]) == ((2, 2), [(1, 2, 4)])
+    assert all(map(FORCES.contains, first))
+    kept = deepcopy(state)
+    _, later = model.predict(observations, state, episode_start=np.array([True, False]))
+    assert_array_equal(state, kept)
+    assert np.isclose(later[0], state[0]).all(axis=2).tolist() == [[True, False]]
+    action, alone = model.predict(observations[1], (state[0][:, 1:],))
+    assert action.shape == (2,)
+    assert_allclose(alone[0], later[0][:, 1:], atol=1e-6)
+    with pytest.raises(UsageError, match="shape"):
+        model.predict(observations, alone)
+
+
+@pytest.mark.parametrize(
+    ("policy", "space"), [("MlpGruPolicy", PLANE), ("CnnGruPolicy", spaces.Box(0, 255, (36, 36, 1), np.uint8))]
+)
+def test_a_saved_model_and_its_policy_predict_alike_and_train_on(policy, space, tmp_path):
+    model = recurrent(scripted_envs(space=space), policy=policy, bonus="rnd").learn(16)
+    model.save(tmp_path / "model")
+    model.policy.save(tmp_path / "policy")
+    loaded = DualCriticPPO.load(tmp_path / "model", scripted_envs([[(3, True)]], space=space))
+    observation, state = space.sample(), (np.ones((1, 1, 4)),)
+    for agent in loaded, type(model.policy).load(tmp_path / "policy", "cpu"):
+        assert_array_equal(agent.predict(observation, state)[1], model.predict(observation, state)[1])
+    assert not np.allclose(weights(loaded.learn(8).policy.trunk), weights(model.policy.trunk))
+
+
+class Recall(gym.Env):
+    """Shows one of two cues, hides it, and then rewards naming it."""
+
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._cue, self._steps = int(self.np_random.integers(2)), 0
+        return self._cue, {}
+
+    def step(self, action):
+        self._steps += 1
+        return 2, float(self._steps == 2 and action == self._cue), self._steps == 2, False, {}
+
+
+@pytest.mark.parametrize(("policy", "low", "high"), [("MlpGruPolicy", 0.95, 1), ("MlpPolicy", 0.3, 0.7)])
+def test_it_learns_a_task_that_needs_memory(policy, low, high):
+    model = DualCriticPPO(policy, make_vec_env(Recall, 8), n_steps=32, learning_rate=1e-3, seed=0).learn(4000)
+    assert low <= evaluate_policy(model, model.get_env(), 100)[0] <= high
+
+
+def test_a_run_resumes_and_is_evaluated(tmp_path):
+    settings = {"env": "CartPole-v1", "algorithm": "PPO", "policy": "MlpGruPolicy", "n_steps": 8, "live": False}
+    train(Settings.resolve(settings, timesteps=256), tmp_path)
+    assert train(Settings.resolve(settings, timesteps=512), tmp_path, resume=True)["timesteps"] == 512
+    assert len(evaluate(tmp_path, 3)[0]) == 3
+
+
+@pytest.mark.parametrize("layers", [{"gru_hidden_size": 0}, {"encoder_arch": 8}, {"share_features_extractor": False}])
+def test_a_bad_setting_is_named(layers):
+    with pytest.raises(UsageError, match=next(iter(layers))):
+        recurrent(layers=layers)
+
+
+def test_stock_ppo_is_told_that_it_keeps_no_states():
+    with pytest.raises(UsageError, match="DualCriticPPO"):
+        PPO(MlpGruPolicy, "CartPole-v1").learn(1)
