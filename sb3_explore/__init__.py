@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         make_bonus,
     )
     from sb3_explore.core import Bonus, EpisodeMemory, Product, Transitions
+    from sb3_explore.envs.action_repeat import ActionRepeat
     from sb3_explore.envs.adapters import as_vec_env
     from sb3_explore.errors import UsageError
     from sb3_explore.experiments import FigureCallback, from_preset
@@ -43,6 +44,7 @@ __all__ = [
     "RE3",
     "RIDE",
     "RND",
+    "ActionRepeat",
     "Bonus",
     "BonusCallback",
     "BonusDQN",
@@ -77,6 +79,7 @@ _NAMES_BY_MODULE = {
     "algorithms": ("BonusDQN", "BonusSAC", "DualCriticPPO"),
     "attach": ("BonusCallback", "BonusWrapper", "VecBonusWrapper"),
     "core": ("Bonus", "EpisodeMemory", "Product", "Transitions"),
+    "envs.action_repeat": ("ActionRepeat",),
     "envs.adapters": ("as_vec_env",),
     "errors": ("UsageError",),
     "experiments": ("FigureCallback", "from_preset"),

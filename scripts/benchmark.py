@@ -15,8 +15,8 @@ os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_paralleli
 
 from benchmarks import to_policy, whole_command
 from benchmarks.contestants import Entry
-from benchmarks.race import player, race
-from benchmarks.tasks import FOR_SAC, INPUTS, MINIGRID, SHAPES
+from benchmarks.race import TURNS, player, race
+from benchmarks.tasks import ATARI, FOR_SAC, INPUTS, MINIGRID, SHAPES
 
 INTERFACES = {
     "`BonusDQN`": ("DQN", "ours"),
@@ -26,6 +26,7 @@ INTERFACES = {
     "`BonusWrapper`": ("PPO", "BonusWrapper"),
     "`VecBonusWrapper`": ("PPO", "VecBonusWrapper"),
 }
+ROUTES = {"stock": "stock, no bonus", "RLeXplore": "RLeXplore", "callback": "`BonusCallback`", "ours": "our class"}
 
 
 def print_row(*cells: str) -> None:
@@ -91,13 +92,19 @@ def bonuses(args: argparse.Namespace) -> None:
                 print_row(f"`{bonus}`", *cells)
 
 
+def atari(args: argparse.Namespace) -> None:
+    """RND on frames by each route, and ours with ten times the rollout."""
+    compare("RND, PPO on Atari", {label: Entry(ATARI, "PPO", kind, "rnd") for kind, label in ROUTES.items()})
+    longer = Entry(ATARI, "PPO", "ours", "rnd", {"n_steps": 10 * ATARI.ppo["n_steps"]}, head_start=0)
+    compare("10 times the rollout", {"stock, no bonus": replace(longer, kind="stock"), "our class": longer}, turns=1)
+
+
 def rnd(args: argparse.Namespace) -> None:
     """RND by each route that SB3's users have, beside stock SB3 with no bonus."""
-    labels = {"stock": "stock, no bonus", "RLeXplore": "RLeXplore", "callback": "`BonusCallback`", "ours": "our class"}
     for algorithm in ("PPO", "DQN"):
         compare(
             f"RND, {algorithm}",
-            {label: Entry(SHAPES["MountainCar"], algorithm, kind, "rnd") for kind, label in labels.items()},
+            {label: Entry(SHAPES["MountainCar"], algorithm, kind, "rnd") for kind, label in ROUTES.items()},
         )
 
 
@@ -110,8 +117,8 @@ def scaling(args: argparse.Namespace) -> None:
         compare(f"{algorithm}, ours", entries | {"10 times the buffer": replace(entry, settings=larger)})
 
 
-def compare(title: str, entries: dict[str, Entry]) -> None:
-    results = race(entries)
+def compare(title: str, entries: dict[str, Entry], turns: int = TURNS) -> None:
+    results = race(entries, turns=turns)
     first = next(iter(results.values()))
     print_header(title, ["steps a second", "ratio", "peak MiB", "ratio"])
     for label, own in results.items():
@@ -125,6 +132,7 @@ SECTIONS = {
     "shapes": shapes,
     "bonuses": bonuses,
     "rnd": rnd,
+    "atari": atari,
     "scaling": scaling,
 }
 SECTIONS |= {"policy": lambda _: to_policy.report(), "command": lambda _: whole_command.report()}

@@ -114,3 +114,17 @@ def test_a_model_of_the_general_preset_opens_in_the_middle_of_its_search(name, a
     for key, value in now.items():
         np.testing.assert_allclose(value, then[key], rtol=1e-3, err_msg=key)
     assert 0 < model.learn(64, reset_num_timesteps=False).intrinsic_reward.weight < then["weight"]
+
+
+@pytest.mark.parametrize("name", ["rnd", "icm", "re3"])
+@pytest.mark.parametrize("is_saved_again", [False, True])
+def test_a_bonus_that_read_whole_stacks_scores_and_learns_as_it_did(name, is_saved_again, tmp_path):
+    folder = Path(__file__).parent / "fixtures" / "pictures-format-1"
+    frames = (np.arange(12 * 4 * 16 * 16).reshape(12, 4, 16, 16) ** 2 % 251).astype(np.uint8)
+    batch, bonus = Transitions(frames[:-1], np.arange(11) % 2, frames[1:]), Bonus.load(folder / f"{name}.bonus")
+    if is_saved_again:
+        bonus.save(tmp_path / "bonus")
+        bonus = Bonus.load(tmp_path / "bonus")
+    for expected in json.loads((folder / "scores.json").read_text())[name]:
+        np.testing.assert_allclose(bonus.score(batch[:4]), expected, rtol=1e-3)
+        bonus.update(batch)

@@ -40,8 +40,7 @@ class BonusDQN(BonusOffPolicy, DQN):
     :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
     :param reward_coef: multiplies the task's reward; 0 is pure exploration
     :param bonus_kwargs: keywords for a bonus given by class or name
-    :param normalize_reward: standardise the task's rewards; if left out, only where there is a bonus or deep
-        exploration, and no ``bonus_coef``
+    :param normalize_reward: standardise the task's rewards; if left out, only under an automatic ``bonus_coef``
     :param loss: ``"huber"``, as in SB3, or ``"mse"``
     :param double_q: let the online network pick the action at s′, and the target network value it
     :param target_update_unit: what ``target_update_interval`` counts: ``"step"``, as in SB3, or ``"gradient_step"``
@@ -71,13 +70,11 @@ class BonusDQN(BonusOffPolicy, DQN):
         double_q: bool = False,
         target_update_unit: str = "step",
         deep_exploration: bool = False,
-        prior_scale: float = 1.0,
+        prior_scale: float = 0.3,
         n_indices: int = 8,
         distinct_replay: bool = False,
         **kwargs: Any,
     ) -> None:
-        if normalize_reward is None and deep_exploration is True and bonus_coef is None:
-            normalize_reward = True  # so that prior_scale suits rewards in any unit
         self._set_bonus(bonus, bonus_coef, reward_coef, bonus_kwargs, normalize_reward)
         self.loss, self.double_q, self.target_update_unit = loss, double_q, target_update_unit
         self.deep_exploration, self.prior_scale, self.n_indices = deep_exploration, prior_scale, n_indices

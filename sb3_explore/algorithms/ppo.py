@@ -11,7 +11,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import update_learning_rate
+from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_explore.algorithms.actor_critic import (
@@ -47,7 +47,7 @@ class DualCriticPPO(WithBonusCritic, PPO):
 
     Every keyword of :class:`~stable_baselines3.PPO` works too. ``max_grad_norm`` clips each network on its own, so
     that a critic's large gradient cannot starve the actor. ``"MlpGruPolicy"``, ``"CnnGruPolicy"`` and
-    ``"MultiInputGruPolicy"`` have a memory.
+    ``"MultiInputGruPolicy"`` have a memory. ``ent_coef`` may be a schedule.
 
     :param bonus: a bonus, or its class, name or import path; None is the control
     :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
@@ -338,7 +338,9 @@ class DualCriticPPO(WithBonusCritic, PPO):
         if self._standardizers:
             observations = buffer.observations if buffer.generator_ready else buffer.in_order(buffer.observations)
         # While the bonus leads, the policy must not settle so far that it cannot follow the task again.
-        ent_coef = self.ent_coef * (1 if reward is None else 1 + reward.weight)
+        ent_coef = FloatSchedule(self.ent_coef)(self._current_progress_remaining) * (
+            1 if reward is None else 1 + reward.weight
+        )
         metrics = run_epochs(self, network, buffer, ent_coef, rates.get("value_learning_rate"))
         if critic is not None:
             critic.eval()

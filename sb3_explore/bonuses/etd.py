@@ -17,7 +17,8 @@ from sb3_explore.features.spaces import flat_size
 from sb3_explore.formulas.quasimetric import contrastive_loss, distances
 
 _STATES_AT_ONCE = 256
-_MOST_VALUES_KEPT = 2**24
+_MOST_VALUES_KEPT = 2**25
+_KEPT_OVER_NEW = 64
 # A batch compares each of its states with every other.
 _LARGEST_BATCH = 2048
 
@@ -143,6 +144,9 @@ class ETD(LearnedBonus):
 
     def _score(self, batch: Transitions) -> np.ndarray:
         return np.array(batch.factors())
+
+    def _least_steps(self) -> int:
+        return len(self.trajectories) // _KEPT_OVER_NEW  # since taking steps in copies all that are kept
 
     def _learn_from(self, steps: Transitions, size: int) -> None:
         envs = np.zeros(len(steps), np.int64) if steps.envs is None else steps.envs

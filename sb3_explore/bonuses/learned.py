@@ -128,13 +128,17 @@ class LearnedBonus(Bonus):
     def steps_until_change(self) -> int:  # type: ignore[override]
         if self.batch_size is None or type(self).update is not LearnedBonus.update:
             return 1
-        return self.batch_size - sum(map(len, self._waiting))
+        return max(self.batch_size, self._least_steps()) - sum(map(len, self._waiting))
+
+    def _least_steps(self) -> int:
+        """How many steps must wait before any are learned from, if that is more than a batch."""
+        return 0
 
     def update(self, batch: Transitions) -> None:
         if "networks" not in vars(self):
             self._require_setup()
         size = self.batch_size or len(batch) + sum(map(len, self._waiting))
-        if not len(batch) or (steps := take_whole_batches(self._waiting, batch, size)) is None:
+        if not len(batch) or (steps := take_whole_batches(self._waiting, batch, size, self._least_steps())) is None:
             return
         self.inputs.find_stacks(steps)
         self.inputs.update(steps.observations)

@@ -19,6 +19,9 @@ class Trajectories:
         self._observations: Observations = None
         self._envs = self._numbers = np.zeros(0, np.int64)
 
+    def __len__(self) -> int:
+        return len(self._envs)
+
     def add(self, observations: Observations, next_observations: Observations, envs: np.ndarray) -> None:
         kept, rows = len(self._envs), len(envs)
         led_to = next_observations if self._observations is None else join([self._observations, next_observations])

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from sb3_explore.core.transitions import Transitions
+
 
 class _Unused:
     """Stands in for an object that is no longer needed."""
@@ -41,7 +43,11 @@ def unpickle(data: bytes) -> Any:
     """Load a pickle. Built-in bonuses that it holds with an earlier release's internals are built again."""
     unpickler = _Unpickler(io.BytesIO(data))
     value = unpickler.load()
-    for part in unpickler.memo.copy().values():
+    parts = unpickler.memo.copy().values()
+    for part in parts:
+        if isinstance(part, Transitions) and not hasattr(part, "envs"):
+            part.envs = None
+    for part in parts:
         is_built_in = any(cls.__module__.startswith("sb3_explore.bonuses.") for cls in type(part).__mro__)
         if is_built_in:
             for name, before in ADDED_KEYWORDS.get(type(part).__module__, {}).items():

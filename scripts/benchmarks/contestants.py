@@ -33,8 +33,11 @@ def make(entry: Entry) -> Callable[[], int]:
 
 
 def _envs(task: Task, n_envs: int) -> Any:
-    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
 
+    if "NoFrameskip" in task.env:
+        return VecTransposeImage(VecFrameStack(make_atari_env(f"ale_py:{task.env}", n_envs, seed=0), 4))
     return make_vec_env(lambda: gym.make(task.env, **task.env_kwargs), n_envs, seed=0)
 
 

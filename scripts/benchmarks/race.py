@@ -56,7 +56,9 @@ def player(source: str | None = None) -> Iterator[Connection]:
     process.join()
 
 
-def race(entries: Mapping[str, Entry], players: Mapping[str, Connection] | None = None) -> dict[str, Result]:
+def race(
+    entries: Mapping[str, Entry], players: Mapping[str, Connection] | None = None, turns: int = TURNS
+) -> dict[str, Result]:
     """Time the entries. Without ``players``, each gets a fresh process, so that its peak memory is its own."""
     with ExitStack() as stack:
         players = players or {label: stack.enter_context(player()) for label in entries}
@@ -67,5 +69,5 @@ def race(entries: Mapping[str, Entry], players: Mapping[str, Connection] | None 
 
         for label, entry in entries.items():
             ask(label, entry)
-        turns = [{label: ask(label, "play") for label in entries} for _ in range(TURNS)]
-    return {label: Result([turn[label][0] for turn in turns], turns[-1][label][1]) for label in entries}
+        played = [{label: ask(label, "play") for label in entries} for _ in range(turns)]
+    return {label: Result([turn[label][0] for turn in played], played[-1][label][1]) for label in entries}

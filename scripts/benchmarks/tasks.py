@@ -95,4 +95,12 @@ FOR_SAC = {
     "Pendulum, 256×256": Task("Pendulum-v1", net_arch=[256, 256], steps=128),
     "Pendulum, 64×64": Task("Pendulum-v1", steps=256),
 }
+#: RND's own PPO, on a quarter of its environments.
+ATARI = Task(
+    "MontezumaRevengeNoFrameskip-v4",
+    n_envs=8,
+    policy="CnnPolicy",
+    ppo={"n_steps": 128, "batch_size": 256, "n_epochs": 4, "learning_rate": 1e-4},
+    steps=1024,
+)
 MINIGRID = Task("MiniGrid-KeyCorridorS3R3-v0", steps=40_960)

@@ -35,7 +35,9 @@ def test_known_values():
 def test_a_steps_gradient_is_that_of_the_loss_over_many_indices(activation, double_q):
     settings = {"deep_exploration": True, "prior_scale": 0.7, "n_indices": 3, "double_q": double_q, "loss": "mse"}
     settings |= {"policy_kwargs": {"net_arch": [8], "index_dim": 2, "activation_fn": activation}, "gamma": 0.9}
-    model = tiny(BonusDQN, bonus=Probe(), bonus_coef=0.5, normalize_reward=False, gradient_steps=0, **settings).learn(16)
+    model = tiny(BonusDQN, bonus=Probe(), bonus_coef=0.5, normalize_reward=False, gradient_steps=0, **settings).learn(
+        16
+    )
     nn.init.normal_(model.q_net_target.q_net[-1].weight)
     policy = deepcopy(model.policy)
     model.set_random_seed(1)
@@ -51,8 +53,12 @@ def test_a_steps_gradient_is_that_of_the_loss_over_many_indices(activation, doub
     model.set_random_seed(1)
     rows, indices = model.replay_buffer.sample(8), th.tensor(np.random.standard_normal((3, 2))).float()
     steps = {tuple(step.observation): step for env in model.env.get_attr("steps") for step in env}
-    rewards = rows.rewards[:, 0] + 0.5 * th.tensor(probe_scores([steps[tuple(row)] for row in rows.observations.numpy()]))
-    online, target = (q_values(x, rows.next_observations, indices, True).amax(0) for x in (policy.q_net, policy.q_net_target))
+    rewards = rows.rewards[:, 0] + 0.5 * th.tensor(
+        probe_scores([steps[tuple(row)] for row in rows.observations.numpy()])
+    )
+    online, target = (
+        q_values(x, rows.next_observations, indices, True).amax(0) for x in (policy.q_net, policy.q_net_target)
+    )
     following = target.gather(1, (online if double_q else target).argmax(1, keepdim=True))
     targets = (rewards + 0.9 * ((1 - rows.dones) * following)[:, 0]).detach()
     # These four have the mean and the covariance of a standard normal, which are all that a squared error sees.
@@ -90,7 +96,9 @@ def test_the_prior_stays_as_it_was_drawn_and_is_saved(policy, space, tmp_path):
     assert_array_equal(weights(loaded.policy.prior), prior)
 
 
-@given(st.lists(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 1)), min_size=1, max_size=5), min_size=1, max_size=8))
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 1)), min_size=1, max_size=5), min_size=1, max_size=8)
+)
 def test_distinct_pairs_are_the_latest_rows_that_are_still_stored(additions):
     buffer = ReplayBuffer(6, spaces.Discrete(4), spaces.Discrete(2), "cpu")
     pairs, history = DistinctPairs(buffer), []

@@ -71,13 +71,18 @@ def test_advantages_follow_each_episodes_own_history(through_autograd):
         for env, history in enumerate(model.env.get_attr("steps")):
             latents, state = {}, th.zeros(1, 4)
             for step in history:
-                latents[step.observation.tobytes()] = now = model.policy.latent((th.tensor(step.observation)[None], state))
+                latents[step.observation.tobytes()] = now = model.policy.latent(
+                    (th.tensor(step.observation)[None], state)
+                )
                 following = model.policy.latent((th.tensor(step.next_observation)[None], now[:, -4:]))
                 latents[step.next_observation.tobytes()] = following
                 state = now[:, -4:] * (not step.done)
             steps, expected = history[-8:], 0
             task = nn.Sequential(model.policy.mlp_extractor.value_net, model.policy.value_net)
-            for critic, rewards in (task, [s.reward for s in steps]), (model.bonus_critic.value_net, 0.5 * probe_scores(steps)):
+            for critic, rewards in (
+                (task, [s.reward for s in steps]),
+                (model.bonus_critic.value_net, 0.5 * probe_scores(steps)),
+            ):
                 values = {key: critic(latent).item() for key, latent in latents.items()}
                 expected += reference_gae(steps, rewards, lambda x, values=values: values[x.tobytes()], 0.9, 0.8)
             assert_allclose(model.rollout_buffer.advantages[:, env], expected, atol=1e-4)
@@ -114,7 +119,7 @@ def test_a_saved_model_and_its_policy_predict_alike_and_train_on(policy, space, 
     loaded = DualCriticPPO.load(tmp_path / "model", scripted_envs([[(3, True)]], space=space))
     observation, state = space.sample(), (np.ones((1, 1, 4)),)
     for agent in loaded, type(model.policy).load(tmp_path / "policy", "cpu"):
-        assert_array_equal(agent.predict(observation, state)[1], model.predict(observation, state)[1])
+        assert_allclose(agent.predict(observation, state)[1], model.predict(observation, state)[1], atol=1e-6)
     assert not np.allclose(weights(loaded.learn(8).policy.trunk), weights(model.policy.trunk))
 
 

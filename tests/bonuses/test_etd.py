@@ -67,7 +67,11 @@ def test_a_whole_rollout_scores_as_its_steps_do(size):
     assert_allclose(memory.visit_all(batch, dones, starts), expected, atol=1e-4)
 
 
-@given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=1, max_size=30), st.integers(1, 9), st.integers(2, 70))
+@given(
+    st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=1, max_size=30),
+    st.integers(1, 9),
+    st.integers(2, 70),
+)
 def test_pairs_lie_in_order_within_one_episode(script, arrival, size):
     # A state is 100 times the number of its episode, plus its place in it.
     places, rows = {}, []

@@ -52,6 +52,8 @@ def _bonus_coef(name: str, value: Any) -> Any:
 
 
 def _ent_coef(name: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return _number_or_schedule(name, value)
     return value if isinstance(value, str) and value.startswith("auto") else check_number(name, value)
 
 

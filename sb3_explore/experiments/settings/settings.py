@@ -112,6 +112,8 @@ class Settings:
         train_freq = self.algorithm_kwargs.get("train_freq")
         if self.n_envs > 1 and isinstance(train_freq, list) and train_freq[1] == "episode":
             raise UsageError(f"A train_freq in episodes needs n_envs = 1, not {self.n_envs}.")
+        if isinstance(self.algorithm_kwargs.get("ent_coef"), dict) and self.algorithm != "PPO":
+            raise UsageError(f"Only PPO takes a schedule for ent_coef. Give {self.algorithm} a number.")
         self._check_network_names()
 
     def _check_network_names(self) -> None:

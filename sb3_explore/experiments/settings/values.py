@@ -16,6 +16,7 @@ SCHEDULES = (
     "clip_range",
     "clip_range_vf",
     "bonus_coef",
+    "ent_coef",
 )
 
 

@@ -1,8 +1,8 @@
 """Settings that are known to work: a TOML file for each task that has its own, and general.toml for the others.
 
 A task's file applies to the ids that match its ``envs``. Its table ``all`` comes first, then the algorithm's, such as
-``DQN``, then the one for the algorithm with that bonus, such as ``DQN-rnd``. A table named by one id holds changes to
-those. ``algorithm`` names the one to take when none is given.
+``DQN``, then the one for the algorithm with that bonus, such as ``DQN-rnd``. A table named by an id or a pattern holds
+changes to those. ``algorithm`` names the one to take when none is given.
 """
 
 from fnmatch import fnmatchcase
@@ -29,7 +29,7 @@ def tables_of_task(env: str) -> Table:
     env_id = registered_id(env)
     files = (file for file in read_presets().values() if any(fnmatchcase(env_id, p) for p in file.get("envs", ())))
     tables = merge(*files)
-    return merge(tables, tables.get(env_id, {}))
+    return merge(tables, *(table for ids, table in tables.items() if fnmatchcase(env_id, ids)))
 
 
 def task_preset(tables: Table, algorithm: str, exploration: str | None) -> Table:
