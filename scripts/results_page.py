@@ -3,14 +3,14 @@
 import re
 from pathlib import Path
 
-from results import choosing, first_try, hard_tasks, mountain_car
+from results import choosing, first_try, hard_tasks, mountain_car, pictures
 from results.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def tables() -> dict[str, str]:
-    return first_try.tables() | mountain_car.tables() | hard_tasks.tables() | choosing.tables()
+    return first_try.tables() | mountain_car.tables() | hard_tasks.tables() | choosing.tables() | pictures.tables()
 
 
 def with_tables(page: Path, made: dict[str, str]) -> str:
@@ -24,5 +24,5 @@ if __name__ == "__main__":
     made = tables()
     for page in PAGES:
         page.write_text(with_tables(page, made), "utf-8")
-    for study in first_try, mountain_car, hard_tasks:
+    for study in first_try, mountain_car, hard_tasks, pictures:
         study.draw()

@@ -15,6 +15,13 @@ from sb3_explore.experiments.folder import RunFolder
 from sb3_explore.experiments.packing import SETTINGS, PackedRun, pack
 
 
+def timed(folder: RunFolder) -> PackedRun:
+    """Add the wall time from the run's first file to its last. For a resumed run, that is since it resumed."""
+    packed = PackedRun.of(folder)
+    packed.figures["seconds"] = round(folder.summary.stat().st_mtime - folder.config.stat().st_mtime, 1)
+    return packed
+
+
 def run(comparison: Comparison, workers: int) -> None:
     options = {"seeds": comparison.table["seeds"], "evaluate": comparison.table.get("evaluate", 0), "workers": workers}
     for experiment in comparison.experiments():
@@ -23,7 +30,7 @@ def run(comparison: Comparison, workers: int) -> None:
             found = compare(experiment.settings.to_table(), out=out, **options)
             print(comparison.name, found, *(run.error for run in found.failed), flush=True)
             if not found.failed:
-                pack([PackedRun.of(RunFolder(out / run.folder)) for run in found.runs], experiment.path)
+                pack([timed(RunFolder(out / run.folder)) for run in found.runs], experiment.path)
 
 
 def main() -> None:

@@ -21,7 +21,16 @@ from sb3_explore.experiments.settings.tables import Table, read_table, read_text
 from sb3_explore.files import replacing
 
 SETTINGS, SEEDS, EPISODES = "settings.toml", "seeds.csv", "episodes.csv.gz"
-_OF_A_SEED = ("seed", "episodes", "timesteps", "solved_at_episode", "coverage", "evaluated_return", "evaluated_length")
+_OF_A_SEED = (
+    "seed",
+    "episodes",
+    "timesteps",
+    "solved_at_episode",
+    "coverage",
+    "seconds",
+    "evaluated_return",
+    "evaluated_length",
+)
 _OF_AN_EPISODE = ("seed", "return", "length", "steps_since_last")
 
 

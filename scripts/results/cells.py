@@ -1,5 +1,6 @@
 """Figures as the cells of a Markdown table."""
 
+import math
 from collections.abc import Sequence
 from statistics import median
 from typing import Any
@@ -23,11 +24,17 @@ def solved(runs: Sequence[PackedRun]) -> str:
     return f"{sum(run.board.solved_at is not None for run in runs)} of {len(runs)}"
 
 
+def steps(run: PackedRun) -> np.ndarray:
+    """Return the environment's own steps at each episode's end, even if the agent holds each action for several."""
+    repeats = [wrapper.get("repeats", 1) for wrapper in run.config["wrappers"] if isinstance(wrapper, dict)]
+    return np.multiply(run.board.timesteps, math.prod(repeats))
+
+
 def cost(run: PackedRun) -> float:
     """Return when a run was solved, in its budget's unit."""
     if (episode := run.board.solved_at) is None:
         return np.inf
-    return episode if "episodes" in run.config else run.board.timesteps[episode - 1]
+    return episode if "episodes" in run.config else steps(run)[episode - 1]
 
 
 def spent(*runs: PackedRun) -> str:

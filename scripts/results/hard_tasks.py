@@ -1,65 +1,112 @@
-"""The table and curves of docs/hard-tasks.md."""
+"""The tables and curves of docs/hard-tasks.md."""
+
+import csv
+from statistics import median
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from results.cells import middle, solved, spent, table
+from results.cells import middle, solved, spell, spent, table
+from results.curves import draw_runs
 from results.runs import ROOT, read_runs
 from sb3_explore.experiments.packing import PackedRun
-from sb3_explore.experiments.scores import mean_so_far
 
 STUDY = "hard_tasks"
-_GRID = "episodic_count*tabular"
-#: Each task's comparison, its bonus, and whatever else tells it from the others there.
-TASKS = {
-    "MountainCarContinuous, PPO": ("car", "tabular", {"algorithm": "PPO"}),
-    "MountainCarContinuous, SAC": ("car", "tabular", {"algorithm": "SAC"}),
-    "DeepSea 20": ("deep_sea_20", "tabular", {}),
-    "DeepSea 30": ("deep_sea_30", "tabular", {}),
-    "DeepSea 50": ("deep_sea_50", "tabular", {}),
-    "DoorKey-8x8": ("minigrid", _GRID, {"env": "MiniGrid-DoorKey-8x8-v0"}),
-    "MultiRoom-N6": ("minigrid", _GRID, {"env": "MiniGrid-MultiRoom-N6-v0"}),
-    "KeyCorridorS3R3": ("minigrid", _GRID, {"env": "MiniGrid-KeyCorridorS3R3-v0"}),
-    "ObstructedMaze-1Dlh": ("obstructed_maze", _GRID, {}),
+GREEDY, GREEDY_COMPARISONS = ROOT / "studies" / STUDY / "greedy.csv", ("deep_sea_50", "deep_sea_100")
+#: Each task's comparison, and whatever tells its runs from the others there. Its control's name ends in _none.
+TASKS: dict[str, tuple[str, dict[str, Any]]] = {
+    "DeepSea 50": ("deep_sea_50", {}),
+    "DeepSea 100": ("deep_sea_100", {}),
+    "DoorKey-8x8": ("door_key_8", {}),
+    "DoorKey-16x16": ("door_key_16", {}),
+    "MultiRoom-N6": ("multi_room", {}),
+    "KeyCorridorS4R3": ("key_corridor_4", {}),
+    "KeyCorridorS6R3": ("key_corridor_6", {}),
+    "ObstructedMaze-2Dlh": ("maze_2dlh", {}),
+    "ObstructedMaze-1Q": ("maze_1q", {}),
+    "sparse swing-up": ("swing_up", {}),
+    "MountainCarContinuous, PPO": ("car", {"algorithm": "PPO", "exploration": "tabular"}),
+    "MountainCarContinuous, SAC": ("car", {"algorithm": "SAC", "exploration": "tabular"}),
 }
+PARTS = {
+    "parts of PPO": {
+        "the preset": ("key_corridor_4", {}),
+        "no memory": ("key_corridor_4_no_memory", {}),
+        "one critic": ("key_corridor_4_one_critic", {}),
+        "counts in place of ETD": ("key_corridor_4_counts", {}),
+        "no bonus": ("key_corridor_4_none", {}),
+    },
+    "parts of DQN": {
+        "DeepSea 50, the preset": ("deep_sea_50", {}),
+        "with counts as a bonus": ("deep_sea_50_counts", {}),
+        "with uniform replay": ("deep_sea_50_uniform", {}),
+        "with ε-greedy": ("deep_sea_50_none", {}),
+        "sparse car, deep exploration": ("sparse_car", {"exploration": "none"}),
+        "with `TileCount` as a bonus": ("sparse_car", {"exploration": "tile_count"}),
+        "with ε-greedy alone": ("sparse_car_none", {}),
+    },
+}
+HEADER = ["solved", "each seed", "last running average"]
 
 
 def arms(task: str) -> tuple[list[PackedRun], list[PackedRun]]:
-    """Return the runs with the preset's bonus, and those of any control."""
-    comparison, bonus, settings = TASKS[task]
-    controls = (read_runs(STUDY, name, exploration="none", **settings) for name in (comparison, f"{comparison}_none"))
-    return read_runs(STUDY, comparison, exploration=bonus, **settings), next(filter(None, controls), [])
+    """Return the preset's runs, and the control's."""
+    comparison, settings = TASKS[task]
+    control = comparison if comparison == "car" else f"{comparison}_none"
+    return read_runs(STUDY, comparison, **settings), read_runs(STUDY, control, **settings | {"exploration": "none"})
+
+
+def read_greedy(comparison: str) -> list[float]:
+    rows = csv.DictReader(GREEDY.read_text("utf-8").splitlines())
+    return [float(row["episodes"]) for row in rows if row["comparison"] == comparison]
+
+
+def cells(runs: list[PackedRun]) -> list[str]:
+    """Return a row under ``HEADER``."""
+    when = ", ".join(map(spent, runs)) if any(run.board.solved_at for run in runs) else "never"
+    return [solved(runs), when, middle([np.mean(run.board.returns[-run.board.target_window :]) for run in runs], 2)]
+
+
+def _seconds(runs: list[PackedRun]) -> str:
+    times = [run.figures["seconds"] for run in runs if "seconds" in run.figures]
+    return f"{median(times):,.0f}" if times else ""
 
 
 def tables() -> dict[str, str]:
     rows, headlines = [], []
     for task in TASKS:
-        with_bonus, control = arms(task)
-        for label, runs in (f"**{task}**", with_bonus), ("with no bonus", control):
-            if runs:
-                last = middle([np.mean(run.board.returns[-run.board.target_window :]) for run in runs], 2)
-                when = ", ".join(map(spent, runs)) if any(run.board.solved_at for run in runs) else "never"
-                rows.append([label, solved(runs), when, last])
-        if len(control) > 1:
-            unit = "episodes" if "episodes" in control[0].config else "steps"
-            headlines.append([task, f"{spent(*with_bonus)} {unit}", solved(with_bonus), solved(control)])
-    return {
-        "hard tasks": table(["", "solved", "each seed", "last running average"], rows),
-        "hard tasks in short": table(["", "median to solve", "solved", "with no bonus"], headlines),
+        preset, control = arms(task)
+        if not preset:
+            continue
+        rows.append([f"**{task}**", *cells(preset), _seconds(preset)])
+        if control:
+            rows.append(["the control", *cells(control), _seconds(control)])
+            unit = "episodes" if "episodes" in preset[0].config else "steps"
+            headlines.append([task, f"{spent(*preset)} {unit}", solved(preset), solved(control)])
+    greedy = [
+        [task, spell(median(found)), ", ".join(map(spell, found))]
+        for task, (comparison, _) in TASKS.items()
+        if (found := read_greedy(comparison))
+    ]
+    parts = {
+        name: table(["", *HEADER], [[label, *cells(read_runs(STUDY, own, **x))] for label, (own, x) in labels.items()])
+        for name, labels in PARTS.items()
+    }
+    return parts | {
+        "hard tasks": table(["", *HEADER, "seconds a seed"], rows),
+        "hard tasks in short": table(["", "median to solve", "solved", "the control"], headlines[:-2]),
+        "greedy": table(["", "median", "each seed"], greedy),
     }
 
 
 def draw() -> None:
-    figure = Figure(figsize=(10, 8), layout="constrained")
-    for axes, task in zip(figure.subplots(3, 3).flat, TASKS, strict=True):
-        for runs, label, colour in zip(arms(task)[::-1], ("no bonus", "the preset's bonus"), ("C7", "C0"), strict=True):
-            for index, run in enumerate(runs):
-                means, by_steps = mean_so_far(run.board.returns, run.board.target_window), "timesteps" in run.config
-                x = np.divide(run.board.timesteps, 1000) if by_steps else np.arange(1, len(means) + 1)
-                start = run.board.target_window // 2  # the first episodes to end are the lucky ones
-                axes.plot(x[start:], means[start:], color=colour, linewidth=1, label=None if index else label)
-        axes.set(title=task, xlabel="thousands of steps" if by_steps else "episodes")
-        axes.set_ylim((-50, 100) if task.startswith("MountainCar") else (-0.05, 1))
+    figure = Figure(figsize=(12, 8), layout="constrained")
+    for axes, task in zip(figure.subplots(3, 4).flat, TASKS, strict=True):
+        for runs, label, colour in zip(arms(task)[::-1], ("the control", "the preset"), ("C7", "C0"), strict=True):
+            draw_runs(axes, runs, label, colour)
+        axes.set_title(task)
+        axes.set_ylim({"Mo": (-50, 100), "sp": (-40, 900)}.get(task[:2], (-0.05, 1.03)))
     figure.supylabel("running average of the return", fontsize="medium")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(ROOT / "docs" / "figures" / "hard-tasks-curves.png", dpi=100)

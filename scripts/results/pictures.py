@@ -1,0 +1,26 @@
+"""The table and curves of docs/pictures.md."""
+
+from matplotlib.figure import Figure
+
+from results.cells import table
+from results.curves import draw_runs
+from results.hard_tasks import HEADER, cells
+from results.plans import comparisons
+from results.runs import ROOT, read_runs
+
+STUDY = "pictures"
+
+
+def tables() -> dict[str, str]:
+    rows = [[f"`{each.name}`", *cells(read_runs(STUDY, each.name))] for each in comparisons(STUDY)]
+    return {"pixels": table(["", *HEADER], rows)}
+
+
+def draw() -> None:
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    for index, each in enumerate(comparisons(STUDY)):
+        draw_runs(axes, read_runs(STUDY, each.name), each.name, "black" if each.name == "none" else f"C{index % 10}")
+    axes.set(title="MultiRoom-N4-S5 from pixels", ylabel="running average of the return")
+    figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(ROOT / "docs" / "figures" / "pictures-curves.png", dpi=100)
