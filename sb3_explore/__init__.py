@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from sb3_explore.features import GridExtractor, ScaledExtractor, StandardizedExtractor
     from sb3_explore.testing import check_bonus
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "E3B",

@@ -1,6 +1,6 @@
 """When DeepSea's greedy policy first gets the best return, as HyperAgent reports: python scripts/deep_sea_evaluation.py
 
-It repeats the runs of the study hard_tasks, and plays one greedy episode after every ten. Seeds that are stored are kept.
+It repeats the runs of the study hard_tasks, and plays one greedy episode after every ten. Stored seeds are kept.
 """
 
 import csv

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from sb3_explore import UsageError
+from sb3_explore import ActionRepeat, UsageError
 from sb3_explore.envs.disguise import Disguise
 
 
@@ -85,3 +85,9 @@ def test_a_disguise_changes_what_is_seen_and_not_what_happens():
     assert Disguise(plain, sensors=40).reset(seed=0)[0].shape == (40,)
     with pytest.raises(UsageError, match="flat Box"):
         Disguise(gym.make("sb3_explore/Vault-v0"))
+
+
+def test_action_repeat_sums_rewards_and_stops_at_the_episodes_end():
+    env = ActionRepeat(gym.make("MountainCar-v0", max_episode_steps=5), repeats=3)
+    env.reset(seed=0)
+    assert [env.step(0)[1:4] for _ in range(2)] == [(-3, False, False), (-2, False, True)]

@@ -2,8 +2,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3.common.torch_layers import FlattenExtractor
 
-from sb3_explore import RND, CountBonus, UsageError, from_preset
+from sb3_explore import RND, CountBonus, GridExtractor, UsageError, from_preset
 from sb3_explore.experiments import Settings, train
 from sb3_explore.experiments.build import torch_threads
 from sb3_explore.experiments.environments import make_envs
@@ -84,13 +85,16 @@ def test_the_first_weights_do_not_depend_on_the_machines_cores():
     [
         ("MountainCarContinuous-v0", "PPO", 50_000),
         ("MountainCarContinuous-v0", "SAC", 15_000),
-        ("sb3_explore/DeepSea-v0", "DQN", 10_000),
-        ("MiniGrid-DoorKey-8x8-v0", "PPO", 300_000),
-        ("MiniGrid-MultiRoom-N6-v0", "PPO", 750_000),
-        ("MiniGrid-KeyCorridorS3R3-v0", "PPO", 1_000_000),
+        ("MiniGrid-DoorKey-8x8-v0", "PPO", 150_000),
+        ("MiniGrid-MultiRoom-N6-v0", "PPO", 1_000_000),
+        ("MiniGrid-KeyCorridorS6R3-v0", "PPO", 3_000_000),
+        ("MiniGrid-ObstructedMaze-2Dlh-v0", "PPO", 3_000_000),
+        ("dm_control/cartpole-swingup_sparse-v0", "SAC", 37_500),
     ],
 )
 def test_a_hard_task_has_a_preset_and_a_control_that_run(env, algorithm, budget, tmp_path):
+    if env.startswith("dm_control"):
+        pytest.importorskip("dm_control")
     settings = Settings.resolve(env=env, algorithm=algorithm)
     assert budget in (settings.episodes, settings.timesteps)
     assert isinstance(settings.bonus_coef, float)
@@ -101,10 +105,33 @@ def test_a_hard_task_has_a_preset_and_a_control_that_run(env, algorithm, budget,
 
 
 def test_one_tasks_changes_to_a_preset_reach_neither_other_tasks_nor_other_bonuses():
-    maze, other = ({"env": f"MiniGrid-{name}-v0", "algorithm": "PPO"} for name in ("MultiRoom-N6", "Empty-5x5"))
-    assert Settings.resolve(maze).bonus_coef != Settings.resolve(other).bonus_coef
-    assert Settings.resolve(maze).bonus_kwargs == Settings.resolve(other).bonus_kwargs
-    assert Settings.resolve(maze, exploration="rnd").bonus_coef == "auto"
+    maze, other = ({"env": f"MiniGrid-{name}-v0", "algorithm": "PPO"} for name in ("DoorKey-8x8", "Empty-5x5"))
+    assert Settings.resolve(maze).bonus_kwargs == Settings.resolve(other).bonus_kwargs | {"memory_size": 64}
+    assert "memory_size" not in Settings.resolve(other).bonus_kwargs
+    other_bonus = Settings.resolve(maze, exploration="rnd")
+    assert (other_bonus.bonus_coef, other_bonus.bonus_kwargs) == ("auto", {})
+
+
+@pytest.mark.parametrize(("extractor", "is_kept"), [(GridExtractor, True), (FlattenExtractor, False)])
+def test_a_presets_keywords_go_only_to_its_own_extractor(extractor, is_kept):
+    own = {"features_extractor_class": extractor}
+    model = from_preset(env="MiniGrid-Empty-5x5-v0", policy_kwargs=own, bonus_kwargs=own)
+    assert bool(model.policy.features_extractor_kwargs) == bool(model.bonus.features_extractor_kwargs) == is_kept
+
+
+def test_only_ppo_takes_a_schedule_for_its_entropy():
+    settings = {
+        "env": "CartPole-v1",
+        "ent_coef": {"start": 2.0, "end": 0.0},
+        "n_envs": 1,
+        "n_steps": 256,
+        "n_epochs": 1,
+    }
+    seen = from_preset("PPO", "none", **settings).learn(512).logger.name_to_value
+    # The last rollout trains with no entropy in its loss.
+    assert seen["train/loss"] == pytest.approx(seen["train/policy_gradient_loss"] + seen["train/value_loss"] / 2)
+    with pytest.raises(UsageError, match="schedule for ent_coef"):
+        Settings.resolve(algorithm="A2C", ent_coef=settings["ent_coef"])
 
 
 def test_minigrid_agents_and_bonuses_see_the_partial_view_alone():
@@ -113,9 +140,9 @@ def test_minigrid_agents_and_bonuses_see_the_partial_view_alone():
 
 
 @pytest.mark.slow
-def test_the_deep_sea_preset_really_finds_the_treasure():
-    model = from_preset("DQN", env="sb3_explore/DeepSea-v0", env_kwargs={"size": 10}).learn(10 * 3000)
-    assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 0.5
+def test_the_minigrid_preset_really_opens_the_door():
+    model = from_preset(env="MiniGrid-DoorKey-6x6-v0", n_steps=64).learn(30_000)
+    assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 0.7
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.utils import obs_as_tensor
 
-from sb3_explore import BonusSAC, DualCriticPPO, StandardizedExtractor, UsageError
-from tests.toys import OWN, TinyGrid, envs_for, scripted_envs, tiny, true_steps
+from sb3_explore import ETD, BonusSAC, DualCriticPPO, GridExtractor, StandardizedExtractor, UsageError
+from tests.toys import OWN, TinyGrid, envs_for, scripted_envs, tiny, train, true_steps
 
 WITH_SINES = {"features_extractor_class": StandardizedExtractor, "features_extractor_kwargs": {"n_frequencies": 4}}
 SPACE = spaces.Dict(flag=spaces.Box(0, 1, (1,)), place=spaces.Box(-np.inf, np.inf, (2,)), room=spaces.Discrete(3))
@@ -44,3 +44,23 @@ def test_our_algorithms_keep_every_copy_up_to_date_and_save_it(algorithm, tmp_pa
 def test_an_image_that_sb3_would_divide_is_refused():
     with pytest.raises(UsageError, match="normalize_images"):
         tiny(DualCriticPPO, scripted_envs(cls=TinyGrid), policy_kwargs=dict(WITH_SINES)).learn(16)
+
+
+def test_a_grids_flags_are_standardised_by_their_frequencies():
+    views = np.zeros((100, 3, 7, 7), np.uint8)
+    views[:20, 0, 0, 0], views[20, 0, 0, 0] = 1, 2
+    extractor = GridExtractor(spaces.Box(0, 255, (3, 7, 7), np.uint8), standardize=True)
+    extractor.update(views)
+    flags = extractor(th.tensor(views).float()).numpy()
+    # Code 1 is up in a fifth of the views. Code 2 is too rare to be centred.
+    assert_allclose(flags[[0, 50], 49], np.array([0.8, -0.2]) * 0.5 / 0.17**0.5, rtol=1e-5)
+    assert_allclose(flags[[20, 50], 98], [0.5 / 0.0199**0.5, 0], rtol=1e-5)
+    used = extractor.encode(views)
+    assert_allclose(used, flags[:, used.columns], rtol=1e-5)
+    assert not np.delete(flags, used.columns, axis=1).any()
+
+
+def test_a_bonus_keeps_its_own_grid_extractor_up_to_date():
+    settings = {"features_extractor_class": GridExtractor, "features_extractor_kwargs": {"standardize": True}}
+    model = train(DualCriticPPO, bonus := ETD(batch_size=16, **settings), scripted_envs(cls=TinyGrid))
+    assert bonus.encoder.extractor.counts[-1] == model.num_timesteps

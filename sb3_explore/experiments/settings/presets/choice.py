@@ -20,6 +20,7 @@ def find_preset(env: str, exploration: str | None, given: Table) -> Table:
     tables = {} if is_word(kind, GENERAL) else tables_of_task(env)
     algorithm = algorithm_name(given["algorithm"]) if "algorithm" in given else tables.get("algorithm")
     own = task_preset(tables, algorithm, exploration) if algorithm else {}
+    own = _without_other_extractors(own, given)
     if algorithm is None or ("exploration" not in own and (is_wanted or exploration is None)):
         parts: Table = {"env_kwargs": {}, "wrappers": []}
         parts = check_table(
@@ -32,6 +33,17 @@ def find_preset(env: str, exploration: str | None, given: Table) -> Table:
         own = merge(_giving_way(general, algorithm, merge(own, given)), own)
     names = {"algorithm": algorithm, "exploration": exploration or own["exploration"]}
     return (own if is_wanted else {}) | names
+
+
+def _without_other_extractors(preset: Table, given: Table) -> Table:
+    """Leave out the keywords of an extractor that the user has replaced."""
+    for key in ("policy_kwargs", "bonus_kwargs"):
+        own, theirs = preset.get(key, {}), given.get(key)
+        chosen = theirs.get("features_extractor_class") if isinstance(theirs, dict) else None
+        name = getattr(chosen, "__name__", str(chosen)).replace(":", ".").rpartition(".")[2]
+        if chosen is not None and key in preset and not own.get("features_extractor_class", "").endswith(f".{name}"):
+            preset = preset | {key: without(own, ["features_extractor_kwargs"])}
+    return preset
 
 
 def _giving_way(general: Table, algorithm: str, given: Table) -> Table:
