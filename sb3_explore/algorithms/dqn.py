@@ -88,15 +88,14 @@ class BonusDQN(BonusOffPolicy, DQN):
             self.target_update_interval = check_integer("target_update_interval", self.target_update_interval)
         if getattr(self.action_space, "start", 0):
             raise UsageError(f"SB3 numbers actions from 0, so it cannot act in {self.action_space}. Add a wrapper.")
-        self._setup_deep_exploration()
         self._setup_bonus()
-        super()._setup_model()
+        self._setup_policy()
         is_plain = is_stock_buffer(self.replay_buffer) and not self.optimize_memory_usage
         if check_bool("distinct_replay", self.distinct_replay) and not is_plain:
             raise UsageError("distinct_replay needs one of SB3's plain replay buffers, without optimize_memory_usage.")
         self._backends = QNetworks(rows_at_once(self.observation_space))
 
-    def _setup_deep_exploration(self) -> None:
+    def _setup_policy(self) -> None:
         check_number("prior_scale", self.prior_scale, 0, above=True)
         self.n_indices = check_integer("n_indices", self.n_indices, high=_MOST_INDICES)
         if check_bool("deep_exploration", self.deep_exploration):
@@ -104,10 +103,19 @@ class BonusDQN(BonusOffPolicy, DQN):
                 raise UsageError(
                     f"deep_exploration needs one of BonusDQN's policies, not {self.policy_class.__name__}."
                 )
-            self.policy_kwargs = {"index_dim": _INDEX_DIM} | self.policy_kwargs
             self.exploration_initial_eps = self.exploration_final_eps = 0.0
-        if self.deep_exploration != bool(self.policy_kwargs.get("index_dim")):
-            raise UsageError("A policy has an index_dim above 0 under deep_exploration, and only then.")
+        given = self.policy_kwargs
+        # Only while the policy is built, since SB3's load compares the stored keywords with any that it is given.
+        self.policy_kwargs = {"index_dim": _INDEX_DIM} | given if self.deep_exploration else given
+        super()._setup_model()
+        self.policy_kwargs = given
+        self._require_fitting_policy()
+
+    def _require_fitting_policy(self) -> None:
+        if self.deep_exploration != bool(getattr(self.policy, "index_dim", 0)):
+            raise UsageError(
+                "Choose deep_exploration when the model is made. Then, and only then, its policy has an index_dim."
+            )
 
     def _choose_back_ends(self) -> None:
         self._choose_online(to_train=True)
@@ -126,6 +134,7 @@ class BonusDQN(BonusOffPolicy, DQN):
 
     def _start_episodes(self, was_reset: bool) -> None:
         super()._start_episodes(was_reset)
+        self._require_fitting_policy()
         self._backends.batches_ahead.clear()
         if was_reset:
             self._backends.indices = None

@@ -99,6 +99,8 @@ class DualCriticPPO(WithBonusCritic, PPO):
     def _setup_model(self) -> None:
         check_bool("episodic_bonus", self.episodic_bonus)
         check_bool("normalize_bonus", self.normalize_bonus)
+        if not callable(self.ent_coef):
+            check_number("ent_coef", self.ent_coef)
         for name in ("bonus_gamma", "value_gae_lambda"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 0, 1)

@@ -51,6 +51,9 @@ class Recorder:
         self.listeners: list[Callable[[Recorded], None]] = []
         self.restart(observations)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"listeners": []}  # a copy of a model does not take its callbacks along
+
     def open(self) -> None:
         """Get ready to record. Until :meth:`close`, this may change the environment."""
         self.is_open = True
@@ -91,7 +94,8 @@ class Recorder:
             return self.normalizer.get_original_obs()
         if isinstance(observations, dict):
             # SB3's Dict replay buffer gives Discrete entries an extra axis, in place.
-            return {key: np.array(part).reshape(-1, *self._space[key].shape) for key, part in observations.items()}
+            shapes = ((key, self._space[key].shape) for key in observations)  # None for a text, which no bonus reads
+            return {key: np.array(observations[key]).reshape(-1, *shape) for key, shape in shapes if shape is not None}
         return observations.copy()
 
     def record(self, actions: np.ndarray, new_obs: Observations, dones: list[bool], infos: Any) -> int:
@@ -141,7 +145,8 @@ class Recorder:
 
 def _is_lost_life(info: dict[str, Any]) -> bool:
     """Tell whether an Atari game goes on after this end. A fresh episodic memory would then reward dying."""
-    return bool(info.get("lives")) and "episode" not in info and not info.get("TimeLimit.truncated", False)
+    has_lives_left = "episode_frame_number" in info and bool(info.get("lives"))
+    return has_lives_left and "episode" not in info and not info.get("TimeLimit.truncated", False)
 
 
 def taken_actions(callback_locals: dict[str, Any]) -> np.ndarray:

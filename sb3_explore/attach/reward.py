@@ -108,6 +108,7 @@ class IntrinsicReward:
         if was_reset or self.recorder is None or not self.recorder.continues_episode(env, observations):  # type: ignore[arg-type]
             memory = self.bonus.make_memory(env.num_envs if isinstance(env, VecEnv) else 1)
             self.recorder = Recorder(env, observations, memory)
+        self.recorder.listeners.clear()
         self.recorder.open()
         self.scale.is_new_call = True
         self._rows_in_a_part = max(_VALUES_IN_A_PART // flat_size(self.bonus.observation_space), 1)

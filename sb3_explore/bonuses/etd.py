@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from torch import nn
 
 from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
@@ -126,8 +127,16 @@ class ETD(LearnedBonus):
 
     def build(self) -> None:
         super().build()
-        fitting = max(_MOST_VALUES_KEPT // flat_size(self.observation_space), self.batch_size or 0)
+        fitting = max(_MOST_VALUES_KEPT // sum(map(flat_size, self._kept_spaces())), self.batch_size or 0)
         self.trajectories = Trajectories(min(self.buffer_size, fitting))
+
+    def _kept_spaces(self) -> list[spaces.Space]:
+        space = self.observation_space
+        return [space[key] for key in self.inputs.selection.spaces] if isinstance(space, spaces.Dict) else [space]
+
+    def _kept(self, observations: Observations) -> Observations:
+        selection = self.inputs.selection
+        return {key: observations[key] for key in selection.spaces} if selection.is_dict else observations
 
     def embed(self, observations: Observations) -> np.ndarray:
         """Return the embeddings, between which ``formulas.quasimetric.distances`` measures d."""
@@ -150,7 +159,7 @@ class ETD(LearnedBonus):
 
     def _learn_from(self, steps: Transitions, size: int) -> None:
         envs = np.zeros(len(steps), np.int64) if steps.envs is None else steps.envs
-        self.trajectories.add(steps.observations, steps.next_observations, envs)
+        self.trajectories.add(self._kept(steps.observations), self._kept(steps.next_observations), envs)
         for slots in np.hstack(self.trajectories.draw((len(steps) // size, size), self.gamma, self.rng)):
             encoder = trainable(self.encoder)
             outputs = encoder.forward(encoder.encode(self.inputs(self.trajectories[slots])))

@@ -94,7 +94,6 @@ class LearnedBonus(Bonus):
         self.networks.to(self.device).eval()
         self._rows_at_once = rows_at_once(self.observation_space)
         self._largest_layer = max(parameter.numel() for parameter in self.networks.parameters())
-        self._grid_extractors = [part for part in standardizers(self.networks) if isinstance(part, GridExtractor)]
         self.optimizers: list[th.optim.Optimizer] = []
         for model in self.networks.modules():
             if isinstance(model, Model) and any(parameter.requires_grad for parameter in model.parameters()):
@@ -142,8 +141,9 @@ class LearnedBonus(Bonus):
             return
         self.inputs.find_stacks(steps)
         self.inputs.update(steps.observations)
-        for extractor in self._grid_extractors:
-            extractor.update(self.inputs(steps.observations)[0])
+        for extractor in standardizers(self.networks) if self.features_extractor_class else ():
+            if isinstance(extractor, GridExtractor):
+                extractor.update(dict(enumerate(self.inputs(steps.observations))))
         try:
             with self._threads_for(size):
                 self._learn_from(steps, size)

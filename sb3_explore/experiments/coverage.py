@@ -151,11 +151,9 @@ class CoverageCallback(BaseCallback):
             self._recorder.open()
         self._recorder.listeners.append(self._listen)
 
-    def _on_rollout_start(self) -> None:
-        if self._reward is not None and not self._recorder.is_open:  # type: ignore[union-attr]
-            CoverageCallback._on_training_start(self)  # another callback has replaced the bonus
-
     def _on_step(self) -> bool:
+        if self._recorder is not None and not self._recorder.is_open:  # another callback has replaced the bonus
+            CoverageCallback._on_training_start(self)
         seen, recorder = self.locals, self._recorder
         if self._reward is None and recorder is not None:
             waiting = recorder.record(taken_actions(seen), seen["new_obs"], seen["dones"].tolist(), seen["infos"])
@@ -169,7 +167,7 @@ class CoverageCallback(BaseCallback):
     def _stop_recording(self) -> None:
         if self._recorder is not None:
             self.count_cells()
-            self._recorder.listeners.remove(self._listen)
+            self._recorder.listeners[:] = [other for other in self._recorder.listeners if other != self._listen]
             if self._reward is None:
                 self._recorder.close()
         self._reward = self._recorder = None

@@ -19,7 +19,7 @@ from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.tables import NONE, Table, differences, without
 
 _NAMES = ("algorithm", "exploration", "env")
-_OF_THE_NETWORK = ("policy", "policy_kwargs", "normalize")
+_OF_THE_NETWORK = ("policy", "policy_kwargs", "normalize", "deep_exploration")
 _OF_THE_OBSERVATIONS = ("wrappers", "frame_stack")
 
 
@@ -35,7 +35,7 @@ def inherited_settings(given: Mapping[str, Any]) -> Table:
     new = Settings.resolve(task, {key: given[key] for key in (*task, "env_kwargs", "preset") if key in given}, names)
     keys = list(_OF_THE_OBSERVATIONS)
     if new.algorithm == source.algorithm:
-        keys += [*_OF_THE_NETWORK, "normalize_reward"]
+        keys += [*_OF_THE_NETWORK, "normalize_reward", "prior_scale"]
     if new.exploration == source.exploration:
         keys += ["bonus_coef", "bonus_kwargs"]
     if new.env == source.env:
@@ -76,7 +76,7 @@ def start_from(model: BaseAlgorithm, settings: Settings) -> None:
 def _network(settings: Settings) -> Table:
     table = settings.to_table()
     layers = without(table.get("policy_kwargs", {}), ("optimizer_class", "optimizer_kwargs"))
-    return {key: table[key] for key in _OF_THE_NETWORK if key in table} | {"policy_kwargs": layers}
+    return {key: table.get(key) or NONE for key in _OF_THE_NETWORK} | {"policy_kwargs": layers}
 
 
 def _copy_bonus(source: Any, model: Any) -> bool:

@@ -85,7 +85,7 @@ def _as_envpool_game(settings: Settings) -> tuple[str, Table]:
     if kwargs.pop("frameskip") != 1:
         raise UsageError("envpool skips four frames itself, so env_kwargs.frameskip must be 1.")
     name = kwargs.pop("game").title().replace("_", "")
-    steps = kwargs.pop("max_num_frames_per_episode") // _SKIPPED_FRAMES
+    steps = (kwargs.pop("max_num_frames_per_episode") or 2**30) // _SKIPPED_FRAMES
     # With noop_max = 1, a game starts with no idle steps.
     return f"{name}-v5", {"max_episode_steps": steps, "stack_num": 1, "noop_max": 1, "use_fire_reset": False} | kwargs
 

@@ -166,7 +166,10 @@ class GridExtractor(BaseFeaturesExtractor):
             return as_inputs(self._flags(observations), self.centre.numpy(), self.gain.numpy())
         return as_inputs(self._flags(observations))
 
-    def update(self, observations: np.ndarray, n_envs: int = 1) -> None:
+    def update(self, observations: Any, n_envs: int = 1) -> None:
+        """:param observations: views; or a dict that holds them, where this is a part of another extractor"""
+        if isinstance(observations, dict):
+            observations = next(x for x in observations.values() if x.shape[1:] == self._observation_space.shape)
         flags = self._flags(observations)
         self.counts += th.as_tensor(np.append(np.add.reduce(flags, dtype=np.int32), len(flags))).to(self.counts)
         shares = self.counts[:-1] / self.counts[-1]

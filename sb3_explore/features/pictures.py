@@ -18,6 +18,7 @@ from sb3_explore.features.spaces import finite_bounds, is_bytes, is_picture
 _LIMIT = 5.0
 # As a share of the pixels' range. Without it, a pixel that flickers by one grey level would count as much as a sprite.
 _LEAST_DEVIATION = 0.01
+_WITHOUT_BOUNDS = np.reshape([0, 1, 1e-6], (3, 1, 1, 1))
 _SMALLEST_SIDE = 32
 _LARGEST_LAST_SIDE = 6
 _VALUES_AT_ONCE = 2**18
@@ -34,20 +35,17 @@ def has_frames(space: spaces.Space) -> bool:
 class Frames:
     """Picks the newest frame out of each observation, and follows each of its pixels' mean and variance.
 
-    A space cannot say whether its channels are a stack. Until a step shows that, a multiple of three is taken for
-    colour frames and any other number for grey ones.
+    A space cannot say whether its channels are a stack, so all of them are read until the steps show one.
     """
 
     def __init__(self, space: spaces.Box) -> None:
         self._is_channels_last = len(space.shape) == 4 or (len(space.shape) == 3 and np.argmin(space.shape) != 0)
+        low, width, bounded = (self._channels_first(x.reshape(1, *space.shape))[0] for x in finite_bounds(space))
         #: Channels, height and width. The channels are those of the whole stack.
-        self.shape = self._channels_first(np.empty((0, *space.shape))).shape[1:]
-        low, width, bounded = finite_bounds(space)
-        self._range = (low.min(), width.max()) if bounded.all() else (-1.0, 2.0)
-        self._least_deviation = _LEAST_DEVIATION * width.max() if bounded.all() else 1e-6
-        self.frame_channels, self._is_settled = 1 if self.shape[0] % 3 else 3, len(space.shape) != 3
-        if self._is_settled:
-            self.frame_channels = self.shape[0]
+        self.shape = low.shape
+        # Each pixel's centre and deviation before any has been seen, and its least deviation.
+        self._from_bounds = np.where(bounded, [low + width / 2, width / 2, _LEAST_DEVIATION * width], _WITHOUT_BOUNDS)
+        self.frame_channels, self._is_settled = self.shape[0], len(space.shape) != 3
         self._follow(Moments())
 
     def _channels_first(self, array: np.ndarray) -> np.ndarray:
@@ -65,23 +63,25 @@ class Frames:
         return frames.to(th.float32, copy=True).sub_(centre).mul_(gain).clamp_(-_LIMIT, _LIMIT)
 
     def find_stack(self, observations: np.ndarray, next_observations: np.ndarray) -> None:
-        """In a stack, each step moves the channels along by one frame. The first steps that change anything tell."""
-        if self._is_settled or np.array_equal(observations, next_observations):
+        """In a stack, each step moves the channels along by one frame. The first steps that change anything tell.
+
+        Until then, a stack shows by frames that agree in most of their pixels that are not black.
+        """
+        if self._is_settled:
             return
-        before, after, channels = (
-            self._channels_first(observations),
-            self._channels_first(next_observations),
-            self.shape[0],
-        )
-        # Half is enough, since a simulator may give no true final observation.
-        sizes = (size for size in range(1, channels) if channels % size == 0)
-        moved = (before != after).any(axis=(1, 2, 3))
-        found = next(
-            (n for n in sizes if (before[moved, n:] == after[moved, :-n]).all(axis=(1, 2, 3)).mean() > 0.5), channels
-        )
-        if found != self.frame_channels:
-            self._follow(Moments())
-        self.frame_channels, self._is_settled = found, True
+        before, after = self._channels_first(observations), self._channels_first(next_observations)
+        moved, channels = (before != after).any(axis=(1, 2, 3)), self.shape[0]
+
+        def is_frame(size: int) -> bool:
+            if moved.any():  # in half of the steps, since a simulator may give no true final observation
+                return (before[moved, size:] == after[moved, :-size]).all(axis=(1, 2, 3)).mean() > 0.5
+            newer, older = after[:, size:], after[:, :-size]
+            return ((newer == older) & (newer != 0)).sum() > 0.6 * np.count_nonzero(np.maximum(newer, older))
+
+        found = next((size for size in range(1, channels) if channels % size == 0 and is_frame(size)), channels)
+        moments = self.moments if found == self.frame_channels else Moments()
+        self.frame_channels, self._is_settled = found, bool(moved.any())
+        self._follow(moments)
 
     def update(self, array: np.ndarray) -> None:
         frames = self(array)
@@ -90,10 +90,11 @@ class Frames:
         self._follow(self.moments)
 
     def _follow(self, moments: Moments) -> None:
-        self.moments, (low, width) = moments, self._range
-        centre, deviation = (moments.mean, np.sqrt(moments.variance)) if moments.count else (low + width / 2, width / 2)
+        self.moments, (centre, deviation, least) = moments, self._from_bounds[:, -self.frame_channels :]
+        if moments.count:
+            centre, deviation = moments.mean, np.sqrt(moments.variance)
         self._centre = np.asarray(centre, np.float32)
-        self._gain = np.asarray(1 / np.maximum(deviation, self._least_deviation), np.float32)
+        self._gain = np.asarray(1 / np.maximum(deviation, least), np.float32)
 
     def state_dict(self) -> dict[str, Any]:
         return self.moments.state_dict() | {"frame_channels": self.frame_channels, "is_settled": self._is_settled}

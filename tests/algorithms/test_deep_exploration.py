@@ -15,6 +15,8 @@ from torch import nn
 
 from sb3_explore import BonusDQN, UsageError, from_preset
 from sb3_explore.algorithms.distinct_pairs import DistinctPairs
+from sb3_explore.experiments import Settings, train
+from sb3_explore.experiments.transfer import inherited_settings
 from sb3_explore.formulas.randomized_values import optimistic_values, prior_spreads, regression_targets
 from tests.toys import PLANE, AtRolloutEnd, Goals, Probe, probe_scores, scripted_envs, tiny, weights
 
@@ -140,3 +142,13 @@ def test_a_bad_setting_is_named(settings, cause):
 def test_it_really_finds_the_treasure(exploration):
     model = from_preset("DQN", exploration, "sb3_explore/DeepSea-v0", env_kwargs={"size": 16}).learn(16 * 400)
     assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("was_deep", [True, False])
+def test_a_run_starts_from_another_whatever_the_preset_says_of_deep_exploration(was_deep, tmp_path):
+    short = {"env": "sb3_explore/DeepSea-v0", "episodes": 1, "live": False}
+    train(Settings.resolve(short, deep_exploration=was_deep), tmp_path / "first")
+    given = short | {"init": str(tmp_path / "first")}
+    train(Settings.resolve(inherited_settings(given), given), tmp_path / "second")
+    assert BonusDQN.load(tmp_path / "second" / "model").deep_exploration == was_deep

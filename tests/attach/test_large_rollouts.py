@@ -1,4 +1,5 @@
 import tracemalloc
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -83,3 +84,10 @@ def test_normalize_bonus_divides_by_the_deviation_of_running_sums(tmp_path):
     loaded = DualCriticPPO.load(tmp_path / "model", scripted_envs([[(3, True)]]))
     assert loaded.intrinsic_reward.return_scale.moments.variance == pytest.approx(np.var(sums))
     assert loaded.learn(8).intrinsic_reward.return_scale.moments.count == 40
+
+
+def test_the_figures_go_on_counting_when_a_callback_copies_the_model_and_replaces_its_bonus(tmp_path):
+    figures = FigureCallback(tmp_path, live=False)
+    meddler = AtRolloutEnd(lambda model: setattr(model, "bonus", deepcopy(model) and SimHash()))
+    train(DualCriticPPO, "rnd", steps=48, also=[figures, meddler])
+    assert figures.count_visits().counts.sum() == 48

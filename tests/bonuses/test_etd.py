@@ -1,5 +1,6 @@
 from itertools import product
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from stable_baselines3 import DQN, PPO, SAC
 
-from sb3_explore import ETD, BonusDQN, DualCriticPPO, UsageError, make_bonus
+from sb3_explore import ETD, BonusDQN, BonusWrapper, DualCriticPPO, UsageError, make_bonus
 from sb3_explore.bonuses.trajectories import Trajectories
 from sb3_explore.formulas.quasimetric import contrastive_loss, distances
 from tests.bonuses.steps import episode, ready, steps, with_plain_features
@@ -110,3 +111,11 @@ def test_any_algorithm_hands_it_the_true_episodes(algorithm):
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(UsageError, match=next(iter(settings))):
         make_bonus("etd", settings)
+
+
+def test_it_keeps_only_the_selected_keys_and_takes_a_minigrid_mission_in_its_stride():
+    env = BonusWrapper(gym.make("minigrid:MiniGrid-Empty-5x5-v0"), bonus := ETD(select="image", batch_size=4))
+    env.reset(seed=0)
+    for _ in range(8):
+        env.step(0)
+    assert {key: len(views) for key, views in bonus.trajectories[slice(None)].items()} == {"image": 9}

@@ -104,6 +104,20 @@ def test_pixels_are_standardised_one_by_one_and_clipped():
     assert_allclose(frames.standardize(th.tensor(seen))[:, 0, 0, :3], [[2.5, 1 / 2.55, 0], [5, -5, 0]], rtol=1e-6)
 
 
+def test_before_any_step_every_channel_counts_by_its_own_bounds():
+    frames = Frames(spaces.Box(0, np.float32([1000, 1, 1, 1]).reshape(4, 1, 1).repeat(16, 1).repeat(16, 2)))
+    observations = np.float32([750, 0, 1, 0.5]).reshape(1, 4, 1, 1) * np.ones((16, 16), np.float32)
+    assert_allclose(frames.standardize(th.tensor(frames(observations)))[0, :, 0, 0], [0.5, -1, 1, 0])
+
+
+@pytest.mark.parametrize(("is_stack", "channels"), [(True, 1), (False, 4)])
+def test_steps_that_stand_still_show_a_stack_by_its_likeness(is_stack, channels):
+    planes = np.random.default_rng(0).random((8, 4, 16, 16)) < 0.1
+    observations = np.where(planes, 255, 80 * is_stack).astype(np.uint8)
+    (frames := Frames(picture(4, 16, 16))).find_stack(observations, observations)
+    assert frames.frame_channels == channels
+
+
 def test_a_small_sprite_in_a_rare_place_scores_more_than_in_a_common_one():
     rng = np.random.default_rng(0)
     frames = np.repeat(rng.integers(200, size=(1, 1, 84, 84), dtype=np.uint8), 10, axis=0)
@@ -116,26 +130,32 @@ def test_a_small_sprite_in_a_rare_place_scores_more_than_in_a_common_one():
 
 
 class Lives(Scripted):
-    """One picture for ever. Every third end is the game's, and the others are lost lives."""
+    """Two states in turn. Every third end is the game's, and the others are lost lives."""
 
     def draw(self):
         return np.full(2, len(self.steps) % 2, np.float32)
 
     def step(self, action):
         *step, _ = super().step(action)
-        return *step, {"lives": 2 - (len(self.steps) - 1) // 2 % 3} | (
+        return *step, {"episode_frame_number": 0, "lives": 2 - (len(self.steps) - 1) // 2 % 3} | (
             {"episode": {}} if len(self.steps) % 6 == 0 else {}
         )
 
 
-def test_a_lost_life_does_not_make_the_episodes_states_new_again():
+@pytest.mark.parametrize("is_atari", [True, False])
+def test_a_lost_life_does_not_make_the_episodes_states_new_again(is_atari):
     venv = DummyVecEnv([lambda: Lives(episodes=[(2, True)])])
     recorder = Recorder(venv, venv.reset(), ready(EpisodicCount()).make_memory(1))
     for _ in range(8):
         observations, _, dones, infos = venv.step(actions := np.zeros(1, int))
-        recorder.record(actions, observations, dones.tolist(), infos)
+        recorder.record(
+            actions,
+            observations,
+            dones.tolist(),
+            infos if is_atari else [{"lives": 3, "terminal_observation": np.ones(2)}],
+        )
     first_game = recorder.take().steps.episodic_factors[:6]
-    assert first_game[2:].sum() == 0 < first_game[:2].sum()
+    assert first_game.tolist() == ([0, 1, 0, 0, 0, 0] if is_atari else [0, 1] * 3)
 
 
 @pytest.mark.slow

@@ -115,7 +115,7 @@ def test_one_tasks_changes_to_a_preset_reach_neither_other_tasks_nor_other_bonus
 @pytest.mark.parametrize(("extractor", "is_kept"), [(GridExtractor, True), (FlattenExtractor, False)])
 def test_a_presets_keywords_go_only_to_its_own_extractor(extractor, is_kept):
     own = {"features_extractor_class": extractor}
-    model = from_preset(env="MiniGrid-Empty-5x5-v0", policy_kwargs=own, bonus_kwargs=own)
+    model = from_preset(env="MiniGrid-Empty-5x5-v0", policy_kwargs=own)
     assert bool(model.policy.features_extractor_kwargs) == bool(model.bonus.features_extractor_kwargs) == is_kept
 
 

@@ -36,14 +36,26 @@ def find_preset(env: str, exploration: str | None, given: Table) -> Table:
 
 
 def _without_other_extractors(preset: Table, given: Table) -> Table:
-    """Leave out the keywords of an extractor that the user has replaced."""
-    for key in ("policy_kwargs", "bonus_kwargs"):
-        own, theirs = preset.get(key, {}), given.get(key)
-        chosen = theirs.get("features_extractor_class") if isinstance(theirs, dict) else None
-        name = getattr(chosen, "__name__", str(chosen)).replace(":", ".").rpartition(".")[2]
-        if chosen is not None and key in preset and not own.get("features_extractor_class", "").endswith(f".{name}"):
-            preset = preset | {key: without(own, ["features_extractor_kwargs"])}
+    """Leave out the keywords of an extractor that the user has replaced.
+
+    Whoever replaces the policy's has other observations, so the bonus's then gives way too.
+    """
+    replaced = [
+        key for key in ("policy_kwargs", "bonus_kwargs") if _is_other_extractor(preset.get(key), given.get(key))
+    ]
+    preset = preset | {key: without(preset[key], ["features_extractor_kwargs"]) for key in replaced}
+    if "policy_kwargs" in replaced and "bonus_kwargs" in preset:
+        preset["bonus_kwargs"] = without(
+            preset["bonus_kwargs"], ["features_extractor_class", "features_extractor_kwargs"]
+        )
     return preset
+
+
+def _is_other_extractor(own: Table | None, given: Any) -> bool:
+    if own is None or not isinstance(given, dict) or (chosen := given.get("features_extractor_class")) is None:
+        return False
+    name = getattr(chosen, "__name__", str(chosen)).replace(":", ".").rpartition(".")[2]
+    return not own.get("features_extractor_class", "").endswith(f".{name}")
 
 
 def _giving_way(general: Table, algorithm: str, given: Table) -> Table:
