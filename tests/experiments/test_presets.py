@@ -86,7 +86,7 @@ def test_the_first_weights_do_not_depend_on_the_machines_cores():
         ("MountainCarContinuous-v0", "PPO", 50_000),
         ("MountainCarContinuous-v0", "SAC", 15_000),
         ("MiniGrid-DoorKey-8x8-v0", "PPO", 150_000),
-        ("MiniGrid-MultiRoom-N6-v0", "PPO", 1_000_000),
+        ("MiniGrid-MultiRoom-N6-v0", "PPO", 500_000),
         ("MiniGrid-KeyCorridorS6R3-v0", "PPO", 3_000_000),
         ("MiniGrid-ObstructedMaze-2Dlh-v0", "PPO", 3_000_000),
         ("dm_control/cartpole-swingup_sparse-v0", "SAC", 37_500),
