@@ -102,7 +102,7 @@ def play(
     model: BaseAlgorithm, settings: Settings, episodes: int, seed: int, deterministic: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Like :func:`evaluate`, for a model in memory. The episodes start from seeds that no training run uses."""
-    longest = max((episode["l"] for episode in model.ep_info_buffer or ()), default=0)
+    longest = max((int(episode["l"]) for episode in model.ep_info_buffer or ()), default=0)
     step_limit = max(STEP_LIMIT, _LIMIT_OVER_LONGEST_EPISODE * longest)
     if settings.vec_env == "subprocess":  # starting the processes would take longer than the episodes
         settings = replace(settings, vec_env="dummy")
