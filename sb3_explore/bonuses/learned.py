@@ -59,6 +59,8 @@ class LearnedBonus(Bonus):
         if not isinstance(self.net_arch, Sequence):
             raise UsageError(f"net_arch must be a list of layer widths, not {self.net_arch!r}.")
         self.net_arch = tuple(check_integer("A width in net_arch", width, high=MAX_WIDTH) for width in self.net_arch)
+        if not (self.features_extractor_class is None or callable(self.features_extractor_class)):
+            raise UsageError(f"features_extractor_class must be a class, not {self.features_extractor_class!r}.")
         if self.features_extractor_kwargs and self.features_extractor_class is None:
             raise UsageError("features_extractor_kwargs needs a features_extractor_class.")
         check_number("learning_rate", self.learning_rate, 0)

@@ -126,6 +126,7 @@ def test_a_loss_that_is_not_finite_stops_the_run():
         {"batch_size": 0},
         {"seed": 0.5},
         {"net_arch": 64},
+        {"features_extractor_class": "GridExtractor"},
         {"net_arch": [64, 0]},
         {"features_extractor_kwargs": {"width": 8}},
     ],

@@ -7,7 +7,7 @@ import gymnasium as gym
 
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.settings.tables import Table
-from sb3_explore.experiments.settings.values import with_none
+from sb3_explore.experiments.settings.values import to_python, with_none
 from sb3_explore.lookup import import_object
 
 _BAD_KEYWORDS = (TypeError, ValueError, AssertionError, LookupError, MemoryError, OverflowError)
@@ -26,6 +26,8 @@ def wrap(env: Any, wrapper: Any) -> Any:
     """:param wrapper: an import path, or a table with ``class`` and keywords"""
     kwargs = dict(wrapper) if isinstance(wrapper, dict) else {"class": wrapper}
     cls = kwargs.pop("class")
+    if "bonus_kwargs" in kwargs:  # a bonus wrapper's are written as the run's own are
+        kwargs |= to_python({"bonus_kwargs": kwargs["bonus_kwargs"]})
     try:
         return (cls if callable(cls) else import_object(str(cls)))(env, **with_none(kwargs))
     except UsageError:
