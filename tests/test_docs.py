@@ -23,6 +23,7 @@ from tests.cli.later_release import add_settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PIXEL_TASK = "MiniGrid-MultiRoom-N4-S5-v1"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -82,6 +83,10 @@ def test_the_stored_runs_are_those_of_the_plan_and_todays_presets(plan, monkeypa
     comparisons = list(importlib.import_module("results.plans").comparisons(plan.parent.name))
     if plan.parent.name == "first_try" and not ("Taxi-v4" in gym.registry and importlib.util.find_spec("Box2D")):
         pytest.skip("The suite needs Box2D, and this Gymnasium's versions of the tasks.")
+    if plan.parent.name == "hard_tasks":
+        pytest.importorskip("dm_control")
+    if plan.parent.name == "pictures" and pytest.importorskip("minigrid") and PIXEL_TASK not in gym.registry:
+        pytest.skip("This MiniGrid lacks the task.")
     experiments = [experiment for each in comparisons for experiment in each.experiments()]
     assert {experiment.path for experiment in experiments} == set(plan.parent.glob("results/*/*"))
     for experiment in experiments:
