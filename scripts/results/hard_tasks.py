@@ -83,7 +83,9 @@ def tables() -> dict[str, str]:
         if control:
             rows.append(["the control", *cells(control), _seconds(control)])
             unit = "episodes" if "episodes" in preset[0].config else "steps"
-            headlines.append([task, f"{spent(*preset)} {unit}", solved(preset), solved(control)])
+            headlines.append(
+                [task, f"{spent(*preset)} {unit}".replace(f"never {unit}", "never"), solved(preset), solved(control)]
+            )
     greedy = [
         [task, spell(median(found)), ", ".join(map(spell, found))]
         for task, (comparison, _) in TASKS.items()

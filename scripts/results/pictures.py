@@ -1,5 +1,7 @@
 """The table and curves of docs/pictures.md."""
 
+from itertools import count
+
 from matplotlib.figure import Figure
 
 from results.cells import table
@@ -19,8 +21,9 @@ def tables() -> dict[str, str]:
 def draw() -> None:
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
-    for index, each in enumerate(comparisons(STUDY)):
-        draw_runs(axes, read_runs(STUDY, each.name), each.name, "black" if each.name == "none" else f"C{index % 10}")
+    colours = (f"C{index}" for index in count())
+    for each in comparisons(STUDY):
+        draw_runs(axes, read_runs(STUDY, each.name), each.name, "black" if each.name == "none" else next(colours))
     axes.set(title="MultiRoom-N4-S5 from pixels", ylabel="running average of the return")
     figure.legend(loc="outside right upper", frameon=False)
     figure.savefig(ROOT / "docs" / "figures" / "pictures-curves.png", dpi=100)
