@@ -8,7 +8,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import ThreadpoolController, threadpool_limits
 from torch import nn
 
 from sb3_explore import GridExtractor
@@ -179,9 +179,13 @@ def test_a_nan_gradient_stops_before_it_reaches_the_weights(optimizer_class):
     assert np.isfinite(weights(module)).all()
 
 
+# Found before any test runs, since dm_control's tasks bring SciPy's own copy along later.
+NUMPYS_BLAS = ThreadpoolController().select(user_api="blas")
+
+
 def test_blas_gets_its_threads_back():
     def threads():
-        return {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
+        return {library["num_threads"] for library in NUMPYS_BLAS.info()}
 
     with threadpool_limits(2, "blas"):
         before = threads()
