@@ -3,8 +3,6 @@
 Each embedding is split into halves u and v. Then d(x, y) = max_j relu(u_j(x) − u_j(y)) + ‖v(x) − v(y)‖.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from sb3_explore.formulas.distributions import log_softmax
@@ -16,14 +14,8 @@ _VALUES_AT_ONCE = 2**17
 _LEAST_NORM = 1e-3
 
 
-class _Terms(NamedTuple):
-    """The two terms of d, as [x, y]."""
-
-    lead: np.ndarray
-    norm: np.ndarray
-
-
-def _terms(x: np.ndarray, y: np.ndarray) -> _Terms:
+def distances(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return d from each row of ``x`` to each row of ``y``."""
     half = x.shape[1] // 2
     u_x, u_y = np.ascontiguousarray(x[:, :half].T)[:, :, None], np.ascontiguousarray(y[:, :half].T)[:, None]
     lead, size = np.empty((len(x), len(y)), x.dtype), max(_VALUES_AT_ONCE // (half * len(y)), 1)
@@ -33,12 +25,7 @@ def _terms(x: np.ndarray, y: np.ndarray) -> _Terms:
     squares = v_x.dot(-2 * v_y.T)
     squares += squared_norms(v_x)[:, None]
     squares += squared_norms(v_y)
-    return _Terms(lead, np.sqrt(np.maximum(squares, 0, out=squares), out=squares))
-
-
-def distances(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Return d from each row of ``x`` to each row of ``y``."""
-    return np.add(*_terms(x, y))
+    return lead + np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
 
 
 def contrastive_loss(starts: np.ndarray, goals: np.ndarray) -> Loss:

@@ -42,24 +42,21 @@ class AutogradActorCritic:
             critic.extractor if critic is not None and critic.features_extractor is None and is_usual else None
         )
 
-    def _tensors(self, observations: Observations) -> Any:
-        return self._network.encode(observations)
-
     def act(self, observations: Observations) -> tuple[Any, np.ndarray, th.Tensor, th.Tensor]:
         with th.no_grad():
-            actions, values, log_probs, *states = self._policy(tensors := self._tensors(observations))
+            actions, values, log_probs, *states = self._policy(tensors := self._network.encode(observations))
         if states:
             tensors, self.next_states = tensors[0], to_numpy(states[0])
         return tensors, to_numpy(actions), values, log_probs
 
     def values(self, observations: Observations) -> np.ndarray:
         with th.no_grad():
-            return to_numpy(self._policy.predict_values(self._tensors(observations))).ravel()
+            return to_numpy(self._policy.predict_values(self._network.encode(observations))).ravel()
 
     def bonus_values(self, observations: Observations) -> np.ndarray:
         assert self._critic is not None
         with th.no_grad():
-            return to_numpy(self._critic(self._tensors(observations))).ravel()
+            return to_numpy(self._critic(self._network.encode(observations))).ravel()
 
     def encode(self, observations: Observations, actions: th.Tensor) -> list[Any]:
         is_discrete = isinstance(self._policy.action_space, spaces.Discrete)
