@@ -1,13 +1,16 @@
 """Files that a release wrote must open, whole, in every later one. The fixtures are never made again."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from minigrid.wrappers import ImgObsWrapper
 from stable_baselines3 import A2C
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_explore import Bonus, BonusCallback, BonusDQN, BonusSAC, DualCriticPPO, Transitions
 from sb3_explore.attach.saving import saved_bonus
@@ -128,3 +131,58 @@ def test_a_bonus_that_read_whole_stacks_scores_and_learns_as_it_did(name, is_sav
     for expected in json.loads((folder / "scores.json").read_text())[name]:
         np.testing.assert_allclose(bonus.score(batch[:4]), expected, rtol=1e-3)
         bonus.update(batch)
+
+
+FORMAT_2 = FOLDER.with_name("models-format-2")
+FORMAT_2_MODELS = {
+    "gru-etd": (DualCriticPPO, "MiniGrid-DoorKey-5x5-v0"),
+    "deep-exploration": (BonusDQN, "MountainCar-v0"),
+    "ppo": (DualCriticPPO, "Pendulum-v1"),
+    "ppo-discrete": (DualCriticPPO, "CartPole-v1"),
+    "dqn": (BonusDQN, "MountainCar-v0"),
+    "sac": (BonusSAC, "Pendulum-v1"),
+}
+
+
+def what_it_computes(model, observations, taken):
+    found = {"actions": model.predict(observations, deterministic=True)[0]}
+    inputs, has_memory = model.policy.obs_to_tensor(observations)[0], hasattr(model.policy, "gru_hidden_size")
+    with th.no_grad():
+        if isinstance(model, DualCriticPPO):
+            inputs = (inputs, th.zeros(len(observations), 8)) if has_memory else inputs
+            found |= {"values": model.policy.predict_values(inputs), "bonus_values": model.bonus_critic(inputs)}
+        elif isinstance(model, BonusDQN):
+            found["values"] = model.q_net(inputs)
+        else:
+            found["values"] = model.critic(inputs, th.zeros(len(observations), 1))[0]
+    if model.bonus is not None:
+        steps = Transitions(observations[:-1], taken, observations[1:], np.ones(len(taken)) if has_memory else None)
+        tensors = [leaf for leaf in th.utils._pytree.tree_leaves(model.bonus.state_dict()) if th.is_tensor(leaf)]
+        found |= {
+            "scores": model.bonus.score(steps),
+            "bonus_weights": sum(float(tensor.double().abs().sum()) for tensor in tensors),
+            "weight": model.intrinsic_reward.scale.weight,
+            "deviation": model.reward_moments.deviation,
+        }
+    return found
+
+
+@pytest.mark.parametrize("is_saved_again", [False, True])
+@pytest.mark.parametrize("name", FORMAT_2_MODELS)
+def test_a_format_2_model_computes_what_it_did_and_goes_on_learning(name, is_saved_again, tmp_path):
+    (algorithm, env_id), then = FORMAT_2_MODELS[name], json.loads((FORMAT_2 / "then.json").read_text())[name]
+    env = ImgObsWrapper(gym.make(env_id)) if name == "gru-etd" else gym.make(env_id)
+    model = algorithm.load(FORMAT_2 / name, device="cpu")
+    if is_saved_again:
+        model.save(tmp_path / "again")
+    venv = DummyVecEnv([lambda: deepcopy(env)] * model.n_envs)
+    model = algorithm.load(tmp_path / "again" if is_saved_again else FORMAT_2 / name, venv, device="cpu")
+    seen = np.array(then.pop("observations"), model.observation_space.dtype), np.array(then.pop("taken"))
+    now = what_it_computes(model, *seen)
+    assert now.keys() == then.keys()
+    for key, value in now.items():
+        np.testing.assert_allclose(np.ravel(value), then[key], rtol=1e-3, atol=1e-5, err_msg=key)
+    if (replay := FORMAT_2 / f"{name}-replay.pkl").exists():
+        model.load_replay_buffer(replay)
+    later = what_it_computes(model.learn(128, reset_num_timesteps=False), *seen)
+    assert not np.allclose(later["values"], now["values"])
