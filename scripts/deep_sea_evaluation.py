@@ -11,9 +11,9 @@ from results.plans import comparisons
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_explore.experiments import Settings
-from sb3_explore.experiments.evaluation import play
-from sb3_explore.experiments.learning import Learner
-from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.experiments.runs.evaluation import play
+from sb3_explore.experiments.runs.learning import Learner
+from sb3_explore.experiments.runs.scores import Scoreboard
 
 EPISODES_BETWEEN = 10
 BEST_RETURN = 0.99

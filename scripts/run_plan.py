@@ -11,8 +11,8 @@ from results.plans import Comparison, comparisons
 from results.runs import ROOT
 
 from sb3_explore.experiments import compare
-from sb3_explore.experiments.folder import RunFolder
-from sb3_explore.experiments.packing import SETTINGS, PackedRun, pack
+from sb3_explore.experiments.comparing.packing import SETTINGS, PackedRun, pack
+from sb3_explore.experiments.runs.folder import RunFolder
 
 
 def timed(folder: RunFolder) -> PackedRun:

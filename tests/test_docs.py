@@ -15,7 +15,7 @@ import gymnasium as gym
 import pytest
 
 from sb3_explore import cli
-from sb3_explore.experiments.packing import unpack
+from sb3_explore.experiments.comparing.packing import unpack
 from sb3_explore.experiments.settings import with_defaults
 from sb3_explore.experiments.settings.tables import differences, read_table
 from tests.cli.commands import rows

@@ -185,4 +185,5 @@ def test_a_format_2_model_computes_what_it_did_and_goes_on_learning(name, is_sav
     if (replay := FORMAT_2 / f"{name}-replay.pkl").exists():
         model.load_replay_buffer(replay)
     later = what_it_computes(model.learn(128, reset_num_timesteps=False), *seen)
-    assert not np.allclose(later["values"], now["values"])
+    learned = "bonus_values" if name == "gru-etd" else "values"  # that agent has found no reward yet
+    assert not np.allclose(later[learned], now[learned])

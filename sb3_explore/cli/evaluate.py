@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_explore.experiments.evaluation import evaluate_run
+    from sb3_explore.experiments.runs.evaluation import evaluate_run
 
     returns, lengths, file, acting = evaluate_run(
         args.folder, args.episodes, args.seed, args.deterministic, args.last, args.video

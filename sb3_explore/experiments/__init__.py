@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sb3_explore.experiments.build import from_preset
     from sb3_explore.experiments.comparing.runner import compare
-    from sb3_explore.experiments.evaluation import evaluate
     from sb3_explore.experiments.figures.callback import FigureCallback
-    from sb3_explore.experiments.run import train
+    from sb3_explore.experiments.runs.build import from_preset
+    from sb3_explore.experiments.runs.evaluation import evaluate
+    from sb3_explore.experiments.runs.training import train
     from sb3_explore.experiments.settings import Settings
 
 __all__ = ["FigureCallback", "Settings", "compare", "evaluate", "from_preset", "train"]
@@ -18,9 +18,9 @@ _MODULES = {
     "FigureCallback": "figures.callback",
     "Settings": "settings",
     "compare": "comparing.runner",
-    "evaluate": "evaluation",
-    "from_preset": "build",
-    "train": "run",
+    "evaluate": "runs.evaluation",
+    "from_preset": "runs.build",
+    "train": "runs.training",
 }
 
 

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStac
 
 from sb3_explore.envs.vector import DirectVecEnv
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.limits import check_frames
+from sb3_explore.experiments.runs.limits import check_frames
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.env_ids import registered_id
 from sb3_explore.experiments.settings.making import make_bare_env, wrap

@@ -14,7 +14,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.interrupts import deferring_signals, raise_if_stop_requested, request_stop
+from sb3_explore.experiments.runs.interrupts import deferring_signals, raise_if_stop_requested, request_stop
 
 # Not threads, which would share torch's and NumPy's random state; not forks, which would share a connection.
 _PROCESSES = multiprocessing.get_context("spawn")

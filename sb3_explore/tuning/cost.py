@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from sb3_explore.experiments.coverage import CoverageCallback
-from sb3_explore.experiments.learning import Learner, share_spent
-from sb3_explore.experiments.scores import Scoreboard, make_board
+from sb3_explore.experiments.runs.coverage import CoverageCallback
+from sb3_explore.experiments.runs.learning import Learner, share_spent
+from sb3_explore.experiments.runs.scores import Scoreboard, make_board
 from sb3_explore.experiments.settings import Settings
 
 #: A run reports this many times, at even shares of its budget.

@@ -11,8 +11,8 @@ from optuna.trial import TrialState
 
 from sb3_explore.experiments.comparing.jobs import Failure, run_locally
 from sb3_explore.experiments.comparing.plan import Job
-from sb3_explore.experiments.folder import RunFolder, locked
 from sb3_explore.experiments.output import say
+from sb3_explore.experiments.runs.folder import RunFolder, locked
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.tuning.cost import cost
 from sb3_explore.tuning.objective import FIRST_FINALIST_SEED

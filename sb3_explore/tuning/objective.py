@@ -8,7 +8,7 @@ from typing import Any
 import optuna
 
 from sb3_explore.errors import UsageError, check_bool, check_integer, unknown
-from sb3_explore.experiments.learning import Learner
+from sb3_explore.experiments.runs.learning import Learner
 from sb3_explore.experiments.settings import NOT_OF_LEARNING, Settings, with_defaults
 from sb3_explore.experiments.settings.tables import NONE, Table, differences, flatten, merge, nest, without
 from sb3_explore.files import check_format_version

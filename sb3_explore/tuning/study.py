@@ -12,9 +12,9 @@ from optuna.trial import TrialState
 from sqlalchemy import URL
 
 from sb3_explore.errors import UsageError, check_integer
-from sb3_explore.experiments.interrupts import deferring_signals
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.processes import MAX_WORKERS, map_in_processes
+from sb3_explore.experiments.runs.interrupts import deferring_signals
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.tables import flatten, nest, read_table, write_table
 from sb3_explore.files import refuse_taken, remove_drafts

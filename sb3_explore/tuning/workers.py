@@ -13,8 +13,8 @@ from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from sb3_explore.core.bonus import derive_seed
-from sb3_explore.experiments.interrupts import raise_if_stop_requested
 from sb3_explore.experiments.output import say
+from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested
 from sb3_explore.tuning.objective import Objective
 from sb3_explore.tuning.storage import naming_storage, open_study
 

@@ -28,11 +28,12 @@ def measure(command: str) -> str:
         setattr(owner, method, timed)
 
     if "--help" not in command:
-        from sb3_explore.experiments import FigureCallback, run
+        from sb3_explore.experiments import FigureCallback
+        from sb3_explore.experiments.runs import training
 
         for method in ("_open", "_show", "save"):
             clock(FigureCallback, method, "drawing")
-        clock(run, "save_checkpoint", "checkpoints")
+        clock(training, "save_checkpoint", "checkpoints")
     quiet = io.StringIO()
     with tempfile.TemporaryDirectory() as out, redirect_stdout(quiet), redirect_stderr(quiet), suppress(SystemExit):
         main([*command.split(), "--out", out])

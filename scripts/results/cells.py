@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_explore.experiments.packing import PackedRun
+from sb3_explore.experiments.comparing.packing import PackedRun
 
 
 def quantile(values: np.ndarray, share: Any) -> Any:

@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from results.cells import steps
-from sb3_explore.experiments.packing import PackedRun
-from sb3_explore.experiments.scores import mean_so_far
+from sb3_explore.experiments.comparing.packing import PackedRun
+from sb3_explore.experiments.runs.scores import mean_so_far
 
 
 def draw_runs(axes: Axes, runs: Sequence[PackedRun], label: str, colour: str) -> None:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from results.cells import middle, solved, spell, spent, table
 from results.curves import draw_runs
 from results.runs import ROOT, read_runs
-from sb3_explore.experiments.packing import PackedRun
+from sb3_explore.experiments.comparing.packing import PackedRun
 
 STUDY = "hard_tasks"
 GREEDY, GREEDY_COMPARISONS = ROOT / "studies" / STUDY / "greedy.csv", ("deep_sea_50", "deep_sea_100")

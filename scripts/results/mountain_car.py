@@ -5,8 +5,8 @@ from matplotlib.figure import Figure
 
 from results.cells import each, middle, quantile, spell, spent, table
 from results.runs import ROOT, read_runs
+from sb3_explore.experiments.comparing.packing import PackedRun
 from sb3_explore.experiments.figures.comparison import draw_curves
-from sb3_explore.experiments.packing import PackedRun
 
 STUDY = "mountain_car"
 BONUSES = {"none": "no bonus", "tabular": "counts", "rnd": "RND"}

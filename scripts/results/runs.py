@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sb3_explore.experiments.packing import SETTINGS, PackedRun, unpack
+from sb3_explore.experiments.comparing.packing import SETTINGS, PackedRun, unpack
 from sb3_explore.experiments.settings.tables import read_table
 
 ROOT = Path(__file__).parents[2]

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from sb3_explore.experiments import Settings
-from sb3_explore.experiments.checkpoint import load_checkpoint
-from sb3_explore.experiments.folder import RunFolder
-from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.experiments.runs.checkpoint import load_checkpoint
+from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.scores import Scoreboard
 
 ROOT = Path(__file__).parents[2]
 # Episodes of ten steps, and little training.

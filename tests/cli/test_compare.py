@@ -8,9 +8,9 @@ from matplotlib.image import imread
 from sb3_explore import UsageError
 from sb3_explore.experiments import compare, evaluate
 from sb3_explore.experiments.comparing import runner
+from sb3_explore.experiments.comparing.packing import PackedRun, pack, unpack
 from sb3_explore.experiments.comparing.results import Comparison, RunResult
-from sb3_explore.experiments.folder import RunFolder
-from sb3_explore.experiments.packing import PackedRun, pack, unpack
+from sb3_explore.experiments.runs.folder import RunFolder
 from tests.cli.commands import column, episodes, rows, start, summary, wait_for
 from tests.cli.tasks import SCRIPTED
 

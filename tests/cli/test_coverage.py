@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from matplotlib.figure import Figure
 
-from sb3_explore.experiments.folder import RunFolder
+from sb3_explore.experiments.runs.folder import RunFolder
 from tests.cli.commands import ROOT, summary
 
 pytestmark = pytest.mark.usefixtures("no_figures")

@@ -9,8 +9,8 @@ import torch as th
 
 from sb3_explore import BonusDQN
 from sb3_explore.experiments import Settings, evaluate
-from sb3_explore.experiments.build import make_model
-from sb3_explore.experiments.evaluation import play
+from sb3_explore.experiments.runs.build import make_model
+from sb3_explore.experiments.runs.evaluation import play
 from sb3_explore.tuning.cost import run_cost
 from tests.cli.commands import column
 from tests.cli.tasks import SCRIPTED
@@ -61,7 +61,7 @@ def test_gsde_draws_its_noise_as_often_as_in_training(algorithm, more, monkeypat
 
 
 def test_an_episode_as_long_as_those_of_training_is_not_cut_short(monkeypatch):
-    monkeypatch.setattr("sb3_explore.experiments.evaluation.STEP_LIMIT", 10)
+    monkeypatch.setattr("sb3_explore.experiments.runs.evaluation.STEP_LIMIT", 10)
     settings = Settings.resolve(env=SCRIPTED[1], env_kwargs={"length": 30})
     model = make_model(settings)
     assert play(model, settings, 1, 0, True)[1].tolist() == [10]

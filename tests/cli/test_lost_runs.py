@@ -11,10 +11,10 @@ import pytest
 import torch as th
 
 from sb3_explore import CountBonus
-from sb3_explore.experiments import checkpoint, run
 from sb3_explore.experiments.figures.live import LiveFigure
-from sb3_explore.experiments.folder import EpisodeWriter, RunFolder
-from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.experiments.runs import checkpoint, training
+from sb3_explore.experiments.runs.folder import EpisodeWriter, RunFolder
+from sb3_explore.experiments.runs.scores import Scoreboard
 from tests.cli.commands import checkpoint_of, column, episodes, summary
 from tests.cli.tasks import SCRIPTED
 
@@ -74,14 +74,14 @@ def test_checkpoints_go_by_steps_too(cli, at_step, no_figures):
 
 
 def test_checkpoints_write_each_row_once_however_many_there_are(cli, no_figures, monkeypatch):
-    sizes, save = {}, run.save_checkpoint
+    sizes, save = {}, training.save_checkpoint
 
     def measure(*arguments):
         save(*arguments)
         sizes.update({path.name: path.stat().st_size for path in Path("run").glob("checkpoint-*")})
         sizes[len(sizes)] = Path("run/checkpoint.zip").stat().st_size
 
-    monkeypatch.setattr(run, "save_checkpoint", measure)
+    monkeypatch.setattr(training, "save_checkpoint", measure)
     monkeypatch.setattr(checkpoint.CheckpointSchedule, "is_due", lambda _, episodes, steps: steps % 40 == 36)
     cli(*TRAIN, *NO_LEARNING, "env_kwargs.size=500", "--exploration", "none", "--timesteps", 400)
     parts = [size for name, size in sizes.items() if isinstance(name, str)]
@@ -140,8 +140,8 @@ class Spoilt(CountBonus):
 def test_a_spoilt_agent_never_replaces_a_sound_one(cli, at_step, no_figures, monkeypatch, spoil):
     cli(*TRAIN, *NO_LEARNING, "normalize=true", "--episodes", 2)
     sound = {name: Path("run", name).read_bytes() for name in ("checkpoint.zip", "model.zip", "vecnormalize.pkl")}
-    learners, make = [], run.Learner
-    monkeypatch.setattr(run, "Learner", lambda *arguments: learners.append(make(*arguments)) or learners[0])
+    learners, make = [], training.Learner
+    monkeypatch.setattr(training, "Learner", lambda *arguments: learners.append(make(*arguments)) or learners[0])
     at_step[3] = lambda: spoil(learners[0])
 
     assert cli(*RESUME, "--episodes", 3)[0] == 1

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from sb3_explore.experiments import evaluate, video
+from sb3_explore.experiments import evaluate
+from sb3_explore.experiments.runs import video
 from tests.cli.tasks import SCRIPTED
 
 pytestmark = pytest.mark.usefixtures("no_figures")

@@ -4,10 +4,10 @@ import zipfile
 import numpy as np
 import pytest
 
-from sb3_explore.experiments.agents import SavedAgent
-from sb3_explore.experiments.best import BestAgent
-from sb3_explore.experiments.folder import RunFolder
-from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.experiments.runs.agents import SavedAgent
+from sb3_explore.experiments.runs.best import BestAgent
+from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.scores import Scoreboard
 
 
 def agent_after(episodes):

@@ -18,7 +18,7 @@ from sb3_explore import BonusCallback, BonusWrapper, CountBonus, FigureCallback,
 from sb3_explore.experiments.figures.comparison import compare, draw_curves, find_runs, group_runs
 from sb3_explore.experiments.figures.live import LiveFigure
 from sb3_explore.experiments.figures.visits import VisitMap
-from sb3_explore.experiments.folder import RunFolder
+from sb3_explore.experiments.runs.folder import RunFolder
 
 
 def steps(observations):

@@ -6,8 +6,8 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from sb3_explore import RND, CountBonus, GridExtractor, UsageError, from_preset
 from sb3_explore.experiments import Settings, train
-from sb3_explore.experiments.build import torch_threads
 from sb3_explore.experiments.environments import make_envs
+from sb3_explore.experiments.runs.build import torch_threads
 
 
 @pytest.mark.parametrize("env", ["MountainCar-v0", "sb3_explore/SparseMountainCar-v0"])

@@ -1,6 +1,6 @@
 import pytest
 
-from sb3_explore.experiments.scores import Scoreboard, make_board, mountain_car_score, running_average
+from sb3_explore.experiments.runs.scores import Scoreboard, make_board, mountain_car_score, running_average
 
 
 def filled(returns, **targets):

@@ -6,7 +6,7 @@ from sb3_explore import UsageError
 from sb3_explore.bonuses import BONUSES
 from sb3_explore.experiments import Settings
 from sb3_explore.experiments.algorithms import ALGORITHMS
-from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.experiments.runs.scores import Scoreboard
 from sb3_explore.tuning import Objective
 from sb3_explore.tuning.cost import cost
 from sb3_explore.tuning.report import write_trials

@@ -10,7 +10,7 @@ from typing import Any
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.comparing.jobs import Failure, Outcomes, run_job
 from sb3_explore.experiments.comparing.plan import Job
-from sb3_explore.experiments.interrupts import raise_if_stop_requested
+from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested
 
 _TOKEN = ".cluster-{}"
 _SECONDS_TO_CONNECT = 10

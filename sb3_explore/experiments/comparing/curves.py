@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from sb3_explore.experiments.figures.comparison import draw_band, draw_coverage, draw_legend
 from sb3_explore.experiments.figures.returns import draw_target, label_steps
-from sb3_explore.experiments.scores import WINDOW, Scoreboard, mean_so_far
+from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard, mean_so_far
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.files import replacing
 

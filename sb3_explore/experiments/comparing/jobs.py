@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch as th
 
 from sb3_explore.experiments.comparing.plan import Job
-from sb3_explore.experiments.evaluation import evaluate
-from sb3_explore.experiments.folder import RunFolder
-from sb3_explore.experiments.interrupts import raise_if_stop_requested
 from sb3_explore.experiments.processes import SECONDS_TO_STOP, WorkerDied, map_in_processes
-from sb3_explore.experiments.run import train
+from sb3_explore.experiments.runs.evaluation import evaluate
+from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested
+from sb3_explore.experiments.runs.training import train
 from sb3_explore.experiments.settings import Settings
 
 

@@ -13,9 +13,9 @@ from sb3_explore.bonuses.names import BONUSES
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.algorithms import ALGORITHMS
 from sb3_explore.experiments.figures.visits import VisitMap
-from sb3_explore.experiments.folder import RunFolder
-from sb3_explore.experiments.learning import Learner
-from sb3_explore.experiments.run import check_same_run, check_target
+from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.learning import Learner
+from sb3_explore.experiments.runs.training import check_same_run, check_target
 from sb3_explore.experiments.settings import NOT_OF_LEARNING, Settings, with_defaults
 from sb3_explore.experiments.settings.env_ids import DEFAULT_ENV, env_id, registered_id, registering_module
 from sb3_explore.experiments.settings.tables import NONE, Table, fold_keys, merge, without

@@ -13,7 +13,7 @@ from sb3_explore.experiments.comparing.statistics import (
     probability_of_improvement,
 )
 from sb3_explore.experiments.output import as_cell
-from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.experiments.runs.scores import Scoreboard
 from sb3_explore.experiments.settings.tables import NONE
 from sb3_explore.files import replacing
 

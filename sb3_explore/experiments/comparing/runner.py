@@ -12,12 +12,12 @@ from sb3_explore.experiments.comparing.curves import Curves, save_curves
 from sb3_explore.experiments.comparing.jobs import Outcomes, run_locally
 from sb3_explore.experiments.comparing.plan import Experiment, Job, plan
 from sb3_explore.experiments.comparing.results import Comparison, RunResult, score
-from sb3_explore.experiments.folder import RunFolder, locked
-from sb3_explore.experiments.interrupts import deferring_signals
-from sb3_explore.experiments.learning import is_finished
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.processes import MAX_WORKERS
-from sb3_explore.experiments.progress import RunsBar
+from sb3_explore.experiments.runs.folder import RunFolder, locked
+from sb3_explore.experiments.runs.interrupts import deferring_signals
+from sb3_explore.experiments.runs.learning import is_finished
+from sb3_explore.experiments.runs.progress import RunsBar
 from sb3_explore.experiments.settings.tables import read_text
 from sb3_explore.files import refuse_taken, remove_drafts, replacing
 

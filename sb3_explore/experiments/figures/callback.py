@@ -14,13 +14,13 @@ from sb3_explore.attach.recorder import Recorded
 from sb3_explore.attach.saving import saved_bonus
 from sb3_explore.core import Bonus
 from sb3_explore.errors import check_bool, check_integer
-from sb3_explore.experiments.coverage import CoverageCallback
 from sb3_explore.experiments.figures.heatmaps import HeatmapFigure
 from sb3_explore.experiments.figures.live import LiveFigure
 from sb3_explore.experiments.figures.returns import ReturnFigure
 from sb3_explore.experiments.figures.visits import VisitMap
 from sb3_explore.experiments.output import warning_on_failure
-from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.experiments.runs.coverage import CoverageCallback
+from sb3_explore.experiments.runs.scores import Scoreboard
 
 # After drawing a live frame, train for this many times as long.
 _TRAINING_OVER_DRAWING = 20

@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.algorithms import EPSILON_GREEDY, algorithm_name
+from sb3_explore.experiments.comparing.packing import EPISODES, PackedRun, unpack
 from sb3_explore.experiments.figures.returns import draw_target, judged_values, label_coverage
-from sb3_explore.experiments.folder import RunFolder
-from sb3_explore.experiments.packing import EPISODES, PackedRun, unpack
-from sb3_explore.experiments.scores import WINDOW, Scoreboard, mean_so_far
+from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard, mean_so_far
 from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, with_defaults
 from sb3_explore.experiments.settings.tables import Table, flatten, without
 from sb3_explore.files import replacing

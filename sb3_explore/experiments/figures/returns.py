@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from sb3_explore.experiments.figures.live import LiveFigure
-from sb3_explore.experiments.scores import WINDOW, Scoreboard, running_average
+from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard, running_average
 
 if TYPE_CHECKING:  # it loads torch, which plotting does without
-    from sb3_explore.experiments.coverage import Coverage
+    from sb3_explore.experiments.runs.coverage import Coverage
 
 
 def judged_values(board: Scoreboard) -> tuple[str, list[float], float | None]:

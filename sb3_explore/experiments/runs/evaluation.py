@@ -13,14 +13,14 @@ from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_bool, check_integer
-from sb3_explore.experiments.agents import SavedAgent, reading
 from sb3_explore.experiments.algorithms import DETERMINISTIC, EPSILON_GREEDY, ON_POLICY
-from sb3_explore.experiments.build import normalized, torch_threads
 from sb3_explore.experiments.environments import make_envs
-from sb3_explore.experiments.folder import RunFolder
+from sb3_explore.experiments.runs.agents import SavedAgent, reading
+from sb3_explore.experiments.runs.build import normalized, torch_threads
+from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.video import Camera, Film
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.making import make_bare_env
-from sb3_explore.experiments.video import Camera, Film
 
 #: Where the environment has no time limit, a policy could walk in circles for ever.
 STEP_LIMIT = 10_000

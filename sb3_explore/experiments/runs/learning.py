@@ -10,20 +10,20 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_explore.attach.patches import replacing_progress
 from sb3_explore.core import Bonus
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.build import (
+from sb3_explore.experiments.runs.build import (
     bonus_keywords,
     make_bonus_callback,
     make_model,
     refusing_bad_settings,
     torch_threads,
 )
-from sb3_explore.experiments.interrupts import raise_if_stop_requested, stop_requested
-from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested, stop_requested
+from sb3_explore.experiments.runs.scores import Scoreboard
+from sb3_explore.experiments.runs.soundness import DIVERGED, SUSPECT_WEIGHT, has_diverged
+from sb3_explore.experiments.runs.transfer import start_from
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.rules import MAX_COUNT
 from sb3_explore.experiments.settings.tables import without
-from sb3_explore.experiments.soundness import DIVERGED, SUSPECT_WEIGHT, has_diverged
-from sb3_explore.experiments.transfer import start_from
 
 
 def share_spent(settings: Settings, board: Scoreboard, timesteps: int) -> float:

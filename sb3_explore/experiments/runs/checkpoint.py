@@ -8,11 +8,11 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_explore.core.bonus import derive_seed
-from sb3_explore.experiments.agents import SavedAgent, reading
 from sb3_explore.experiments.environments import make_envs
-from sb3_explore.experiments.folder import FORMAT_VERSION, RunFolder
-from sb3_explore.experiments.replay import part_files, refill
-from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.experiments.runs.agents import SavedAgent, reading
+from sb3_explore.experiments.runs.folder import FORMAT_VERSION, RunFolder
+from sb3_explore.experiments.runs.replay_parts import part_files, refill
+from sb3_explore.experiments.runs.scores import Scoreboard
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.files import check_format_version, replacing
 

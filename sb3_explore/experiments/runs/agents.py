@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_explore.attach.patches import PROGRESS_OVERRIDE
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.algorithms import algorithm_class
-from sb3_explore.experiments.build import channels_first, device
-from sb3_explore.experiments.folder import AgentFiles
+from sb3_explore.experiments.runs.build import channels_first, device
+from sb3_explore.experiments.runs.folder import AgentFiles
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.files import replacing
 

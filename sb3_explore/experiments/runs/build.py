@@ -17,7 +17,7 @@ from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.algorithms import WITH_OWN_BONUS, algorithm_class, policy_class
 from sb3_explore.experiments.environments import make_envs
-from sb3_explore.experiments.limits import check_arrays, layer_widths
+from sb3_explore.experiments.runs.limits import check_arrays, layer_widths
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.tables import NONE, Table
 from sb3_explore.experiments.settings.values import to_python

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.scores import Scoreboard, make_board
+from sb3_explore.experiments.runs.scores import Scoreboard, make_board
 from sb3_explore.experiments.settings.tables import Table, read_table, read_text
 from sb3_explore.files import check_format_version, naming, replacing
 

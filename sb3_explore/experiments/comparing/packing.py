@@ -15,8 +15,8 @@ from statistics import fmean
 from typing import Any
 
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.folder import RunFolder
-from sb3_explore.experiments.scores import Scoreboard, make_board
+from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.scores import Scoreboard, make_board
 from sb3_explore.experiments.settings.tables import Table, read_table, read_text, without, write_table
 from sb3_explore.files import replacing
 

@@ -12,9 +12,9 @@ from stable_baselines3.common.vec_env import sync_envs_normalization
 from sb3_explore.attach.saving import goes_on_from, saved_state
 from sb3_explore.core.snapshots import restore
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.agents import SavedAgent, reading
 from sb3_explore.experiments.environments import make_envs
-from sb3_explore.experiments.folder import RunFolder
+from sb3_explore.experiments.runs.agents import SavedAgent, reading
+from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.tables import NONE, Table, differences, without
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from sb3_explore import __version__
 from sb3_explore.experiments.algorithms import ON_POLICY
-from sb3_explore.experiments.scores import Scoreboard, mountain_car_score
+from sb3_explore.experiments.runs.scores import Scoreboard, mountain_car_score
 from sb3_explore.experiments.settings import BUDGETS, Settings
 from sb3_explore.experiments.settings.env_ids import registered_id
 from sb3_explore.experiments.settings.tables import Table
@@ -40,7 +40,7 @@ def summarise(
 def versions() -> dict[str, str]:
     """Return the libraries' versions, and the commit if this package runs from a clone of its repository."""
     found = {"sb3-explore": __version__} | {name: version(name) for name in _LIBRARIES}
-    if ((root := Path(__file__).parents[2]) / ".git").exists() and shutil.which("git"):
+    if ((root := Path(__file__).parents[3]) / ".git").exists() and shutil.which("git"):
         commit, changes = (
             subprocess.run(["git", *command], cwd=root, capture_output=True, text=True).stdout.strip()
             for command in (["rev-parse", "--short", "HEAD"], ["status", "--porcelain", "sb3_explore"])

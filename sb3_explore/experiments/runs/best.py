@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from statistics import fmean
 
-from sb3_explore.experiments.agents import SavedAgent, reading
-from sb3_explore.experiments.folder import AgentFiles
-from sb3_explore.experiments.scores import WINDOW, Scoreboard
+from sb3_explore.experiments.runs.agents import SavedAgent, reading
+from sb3_explore.experiments.runs.folder import AgentFiles
+from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard
 
 _LEAST_REACH = 3
 # Inside the model's zip, so that it cannot get out of step with the agent. SB3 ignores it.

@@ -8,23 +8,23 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.agents import SavedAgent
 from sb3_explore.experiments.algorithms import EPSILON_GREEDY
-from sb3_explore.experiments.best import BestAgent
-from sb3_explore.experiments.checkpoint import CheckpointSchedule, load_checkpoint, save_checkpoint
 from sb3_explore.experiments.environments import NonFiniteStep
 from sb3_explore.experiments.figures.callback import FigureCallback
-from sb3_explore.experiments.folder import EpisodeWriter, RunFolder
-from sb3_explore.experiments.interrupts import Interrupted, deferring_signals, raise_if_stop_requested
-from sb3_explore.experiments.learning import Learner, is_finished
 from sb3_explore.experiments.output import warning_on_failure
-from sb3_explore.experiments.progress import ProgressBar, ProgressReports
-from sb3_explore.experiments.replay import ReplayParts, buffer_state
-from sb3_explore.experiments.scores import Scoreboard, make_board
+from sb3_explore.experiments.runs.agents import SavedAgent
+from sb3_explore.experiments.runs.best import BestAgent
+from sb3_explore.experiments.runs.checkpoint import CheckpointSchedule, load_checkpoint, save_checkpoint
+from sb3_explore.experiments.runs.folder import EpisodeWriter, RunFolder
+from sb3_explore.experiments.runs.interrupts import Interrupted, deferring_signals, raise_if_stop_requested
+from sb3_explore.experiments.runs.learning import Learner, is_finished
+from sb3_explore.experiments.runs.progress import ProgressBar, ProgressReports
+from sb3_explore.experiments.runs.replay_parts import ReplayParts, buffer_state
+from sb3_explore.experiments.runs.scores import Scoreboard, make_board
+from sb3_explore.experiments.runs.soundness import require_sound
+from sb3_explore.experiments.runs.summary import note_budget, summarise
 from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, Settings, with_defaults
 from sb3_explore.experiments.settings.tables import Table, differences, without, write_table
-from sb3_explore.experiments.soundness import require_sound
-from sb3_explore.experiments.summary import note_budget, summarise
 from sb3_explore.files import remove_drafts
 
 _STEPS_TO_SCORE = 256

@@ -9,8 +9,8 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from tqdm import tqdm
 
-from sb3_explore.experiments.learning import share_spent
-from sb3_explore.experiments.scores import Scoreboard
+from sb3_explore.experiments.runs.learning import share_spent
+from sb3_explore.experiments.runs.scores import Scoreboard
 from sb3_explore.experiments.settings import Settings
 
 _SECONDS_BETWEEN_REPORTS = 0.5
