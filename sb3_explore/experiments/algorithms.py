@@ -1,23 +1,48 @@
-"""The twelve algorithms, by name."""
+"""The twelve algorithms, by name, and their traits."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from sb3_explore.errors import UsageError, choose
 from sb3_explore.lookup import import_object, is_import_path
 
+
+@dataclass(frozen=True)
+class Traits:
+    """What a run must know of an algorithm. Ask these, and never compare names.
+
+    :param path: the import path of its class
+    :param takes_bonus: it takes ``bonus=``. The others get a ``BonusCallback``.
+    :param deterministic: it learns a greedy or deterministic policy, and adds noise only to explore
+    :param uses_masks: it reads the environment's ``action_masks``
+    :param schedules_entropy: ``ent_coef`` may be a schedule
+    :param policy_suffix: how the names of its policies end, after ``Mlp``, ``Cnn`` or ``MultiInput``
+    """
+
+    path: str
+    on_policy: bool = False
+    takes_bonus: bool = False
+    deterministic: bool = False
+    epsilon_greedy: bool = False
+    uses_masks: bool = False
+    schedules_entropy: bool = False
+    policy_suffix: str = "Policy"
+
+
 ALGORITHMS = {
-    "DQN": "sb3_explore:BonusDQN",
-    "PPO": "sb3_explore:DualCriticPPO",
-    "SAC": "sb3_explore:BonusSAC",
-    **{name: f"stable_baselines3:{name}" for name in ("A2C", "TD3", "DDPG")},
-    **{name: f"sb3_contrib:{name}" for name in ("TRPO", "MaskablePPO", "RecurrentPPO", "QRDQN", "TQC", "CrossQ")},
+    "DQN": Traits("sb3_explore:BonusDQN", takes_bonus=True, deterministic=True, epsilon_greedy=True),
+    "PPO": Traits("sb3_explore:DualCriticPPO", on_policy=True, takes_bonus=True, schedules_entropy=True),
+    "SAC": Traits("sb3_explore:BonusSAC", takes_bonus=True),
+    "A2C": Traits("stable_baselines3:A2C", on_policy=True),
+    "TD3": Traits("stable_baselines3:TD3", deterministic=True),
+    "DDPG": Traits("stable_baselines3:DDPG", deterministic=True),
+    "TRPO": Traits("sb3_contrib:TRPO", on_policy=True),
+    "MaskablePPO": Traits("sb3_contrib:MaskablePPO", on_policy=True, uses_masks=True),
+    "RecurrentPPO": Traits("sb3_contrib:RecurrentPPO", on_policy=True, policy_suffix="LstmPolicy"),
+    "QRDQN": Traits("sb3_contrib:QRDQN", deterministic=True, epsilon_greedy=True),
+    "TQC": Traits("sb3_contrib:TQC"),
+    "CrossQ": Traits("sb3_contrib:CrossQ"),
 }
-#: These take ``bonus=``. The others get a ``BonusCallback``.
-WITH_OWN_BONUS = ("DQN", "PPO", "SAC")
-ON_POLICY = ("PPO", "A2C", "TRPO", "MaskablePPO", "RecurrentPPO")
-EPSILON_GREEDY = ("DQN", "QRDQN")
-#: These learn a greedy or deterministic policy, and add noise only to explore. The others learn a distribution.
-DETERMINISTIC = (*EPSILON_GREEDY, "TD3", "DDPG")
 
 
 def algorithm_name(name: str) -> str:
@@ -25,7 +50,7 @@ def algorithm_name(name: str) -> str:
 
 
 def algorithm_class(name: str) -> Any:
-    return import_object(ALGORITHMS[name])
+    return import_object(ALGORITHMS[name].path)
 
 
 def policy_class(algorithm: str, policy: str | type | None, inputs: str = "Mlp") -> type:
@@ -35,7 +60,7 @@ def policy_class(algorithm: str, policy: str | type | None, inputs: str = "Mlp")
     """
     if isinstance(policy, type):
         return policy
-    name = str(policy or f"{inputs}{'Lstm' if algorithm == 'RecurrentPPO' else ''}Policy")
+    name = str(policy or inputs + ALGORITHMS[algorithm].policy_suffix)
     if not is_import_path(name):
         aliases = algorithm_class(algorithm).policy_aliases
         return aliases[choose("policy", name, aliases)]

@@ -12,7 +12,7 @@ import tomli
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, unknown
-from sb3_explore.experiments.algorithms import ON_POLICY
+from sb3_explore.experiments.algorithms import ALGORITHMS
 from sb3_explore.experiments.settings.parameters import Parameters, declared_types, types
 from sb3_explore.experiments.settings.rules import REAL_VALUED
 from sb3_explore.experiments.settings.tables import NONE, Table, merge, without
@@ -33,7 +33,7 @@ def default_space(algorithm: str, exploration: str) -> Table:
     """Return the space that is searched unless the user changes it."""
     tables = tomli.loads(resources.files(__package__).joinpath("spaces.toml").read_text("utf-8"))
     bonus = {} if exploration == NONE else tables.get(exploration, tables["other_bonus"])
-    family = tables["on_policy" if algorithm in ON_POLICY else "off_policy"]
+    family = tables["on_policy" if ALGORITHMS[algorithm].on_policy else "off_policy"]
     return dict(entries(merge(family, tables.get(algorithm, {}), bonus)))
 
 

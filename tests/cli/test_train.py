@@ -10,7 +10,7 @@ from matplotlib.image import imread
 
 from sb3_explore import BonusDQN
 from sb3_explore.attach.saving import saved_bonus
-from sb3_explore.experiments.algorithms import ALGORITHMS, ON_POLICY, algorithm_class
+from sb3_explore.experiments.algorithms import ALGORITHMS, algorithm_class
 from tests.cli.commands import QUICK, ROOT, column, episodes, summary
 
 
@@ -63,7 +63,9 @@ def test_exactly_the_episodes_asked_for_though_sixteen_end_together(cli):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_algorithm_trains_resumes_and_evaluates(cli, algorithm):
     is_continuous = algorithm in ("SAC", "TD3", "DDPG", "TQC", "CrossQ")
-    small = ["n_steps=8"] if algorithm in ON_POLICY else ["learning_starts=12", "batch_size=4", "buffer_size=100"]
+    small = (
+        ["n_steps=8"] if ALGORITHMS[algorithm].on_policy else ["learning_starts=12", "batch_size=4", "buffer_size=100"]
+    )
     small += ["batch_size=8", "n_epochs=1"] if "PPO" in algorithm else ["batch_size=8"] * (algorithm == "TRPO")
     flags = ["--algorithm", algorithm, "--env", "Pendulum-v1" if is_continuous else "CartPole-v1", "--out", "run"]
     flags += [

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.algorithms import EPSILON_GREEDY, algorithm_name
+from sb3_explore.experiments.algorithms import ALGORITHMS, algorithm_name
 from sb3_explore.experiments.comparing.packing import EPISODES, PackedRun, unpack
 from sb3_explore.experiments.figures.returns import draw_target, judged_values, label_coverage
 from sb3_explore.experiments.runs.folder import RunFolder
@@ -88,7 +88,7 @@ def _experiment(run: Run) -> dict[str, str]:
 def _has_schedule(config: Table) -> bool:
     """Tell whether anything changes with the share of the budget that is spent."""
     ends = [(name, f"{name.removesuffix('start')}end") for name in config if name.endswith(".start")]
-    if algorithm_name(config["algorithm"]) in EPSILON_GREEDY:
+    if ALGORITHMS[algorithm_name(config["algorithm"])].epsilon_greedy:
         ends.append(("exploration_initial_eps", "exploration_final_eps"))
     return any(config[start] != config.get(end) for start, end in ends)
 

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeI
 from sb3_explore.attach import BonusCallback
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.algorithms import WITH_OWN_BONUS, algorithm_class, policy_class
+from sb3_explore.experiments.algorithms import algorithm_class, policy_class
 from sb3_explore.experiments.environments import make_envs
 from sb3_explore.experiments.runs.limits import check_arrays, layer_widths
 from sb3_explore.experiments.settings import Settings
@@ -39,7 +39,7 @@ def from_preset(
     """
     chosen = {key: name for key, name in {"algorithm": algorithm, "exploration": exploration}.items() if name}
     resolved = Settings.resolve(chosen, env=env, **settings)
-    if resolved.algorithm not in WITH_OWN_BONUS:
+    if not resolved.traits.takes_bonus:
         raise UsageError(
             f"from_preset makes DQN, PPO or SAC. For {resolved.algorithm}, use sb3_explore.experiments.train."
         )
@@ -73,7 +73,7 @@ def make_model(settings: Settings) -> BaseAlgorithm:
         kwargs["action_noise"] = NormalActionNoise(np.zeros(shape), np.full(shape, kwargs["action_noise"]))
     if kwargs.get("tensorboard_log"):
         import_object("tensorboard")
-    if settings.algorithm in WITH_OWN_BONUS:
+    if settings.traits.takes_bonus:
         kwargs |= bonus_keywords(settings)
     kwargs["device"] = device(settings, space)
     with refusing_bad_settings(settings):
@@ -115,7 +115,7 @@ def channels_first(venv: VecEnv) -> VecEnv:
 
 def make_bonus_callback(settings: Settings) -> BonusCallback | None:
     """Return the callback that gives a stock algorithm its bonus, if the run needs one."""
-    if settings.algorithm in WITH_OWN_BONUS:
+    if settings.traits.takes_bonus:
         return None
     if settings.exploration != NONE:
         return BonusCallback(**bonus_keywords(settings))

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_bool, check_integer
-from sb3_explore.experiments.algorithms import DETERMINISTIC, EPSILON_GREEDY, ON_POLICY
+from sb3_explore.experiments.algorithms import ALGORITHMS
 from sb3_explore.experiments.environments import make_envs
 from sb3_explore.experiments.runs.agents import SavedAgent, reading
 from sb3_explore.experiments.runs.build import normalized, torch_threads
@@ -67,7 +67,7 @@ def evaluate_run(
     folder, film = RunFolder(run), None if video is None else Film(video)
     settings = Settings.resolve(folder.read_config())
     if deterministic is None:
-        deterministic = settings.algorithm in DETERMINISTIC
+        deterministic = settings.traits.deterministic
     deterministic = check_bool("deterministic", deterministic)
     files = folder.last if check_bool("last", last) or not folder.best.model.exists() else folder.best
     venv = make_envs(settings, n_envs=1)
@@ -93,9 +93,9 @@ def _filmed(settings: Settings, film: Film) -> Settings:
 
 
 def _describe_acting(model: Any, algorithm: str, deterministic: bool) -> str:
-    if not deterministic and algorithm in EPSILON_GREEDY:
+    if not deterministic and ALGORITHMS[algorithm].epsilon_greedy:
         return f"acted epsilon-greedily, with epsilon {model.exploration_rate:.3g}"
-    return "acted greedily" if deterministic or algorithm in DETERMINISTIC else "sampled its actions"
+    return "acted greedily" if deterministic or ALGORITHMS[algorithm].deterministic else "sampled its actions"
 
 
 def play(
@@ -112,7 +112,7 @@ def play(
         sync_envs_normalization(trained, venv)
     venv.seed(derive_seed(seed, stream=1))
     play_episodes: Any = evaluate_policy
-    if settings.algorithm == "MaskablePPO" and venv.has_attr("action_masks"):
+    if settings.traits.uses_masks and venv.has_attr("action_masks"):
         from sb3_contrib.common.maskable.evaluation import evaluate_policy as play_episodes
     agent = _WithFreshNoise(model, settings) if model.use_sde and not deterministic else model
     with torch_threads(settings, venv):
@@ -126,7 +126,7 @@ class _WithFreshNoise:
 
     def __init__(self, model: Any, settings: Settings) -> None:
         self._model, self._steps = model, 0
-        is_on_policy = settings.algorithm in ON_POLICY
+        is_on_policy = settings.traits.on_policy
         self._actor = model.policy if is_on_policy else model.actor
         self._rollout_is_episode = not is_on_policy and model.train_freq.unit == TrainFrequencyUnit.EPISODE
         self._rollout_steps = model.n_steps if is_on_policy else model.train_freq.frequency

@@ -74,7 +74,7 @@ class Learner:
         """
         model, settings = self.model, self.settings
         kwargs: dict[str, Any] = {}
-        if settings.algorithm == "MaskablePPO":
+        if settings.traits.uses_masks:
             kwargs["use_masking"] = self.env.has_attr("action_masks")
         if (reward := getattr(self._bonus_callback or model, "intrinsic_reward", None)) is not None:
             reward.scale.total_timesteps = settings.timesteps or 0  # a run is one search, however often it resumes

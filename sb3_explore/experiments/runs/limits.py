@@ -3,7 +3,6 @@
 from gymnasium import spaces
 
 from sb3_explore.errors import check_size
-from sb3_explore.experiments.algorithms import ON_POLICY
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.parameters import plain_defaults
 from sb3_explore.experiments.settings.rules import MAX_WEIGHTS
@@ -27,7 +26,7 @@ def check_arrays(settings: Settings, space: spaces.Space) -> None:
     """Refuse a rollout, a minibatch or a first layer that no machine could train on."""
     values = plain_defaults(settings.parameters()) | dict(flatten(settings.algorithm_kwargs))
     inputs, widest = spaces.flatdim(space), max(layer_widths(settings), default=64)
-    if settings.algorithm in ON_POLICY:
+    if settings.traits.on_policy:
         check_size("n_steps × n_envs", values["n_steps"], settings.n_envs)
         rollout = values["n_steps"] * settings.n_envs
         name, rows = "batch_size" if "batch_size" in values else "n_steps × n_envs", values.get("batch_size", rollout)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from sb3_explore import __version__
-from sb3_explore.experiments.algorithms import ON_POLICY
 from sb3_explore.experiments.runs.scores import Scoreboard, mountain_car_score
 from sb3_explore.experiments.settings import BUDGETS, Settings
 from sb3_explore.experiments.settings.env_ids import registered_id
@@ -22,7 +21,7 @@ def summarise(
 ) -> dict[str, Any]:
     score = None
     if registered_id(settings.env) == "MountainCar-v0" and not settings.env_kwargs:
-        score = mountain_car_score(board.best_return, len(board), 6000 if settings.algorithm in ON_POLICY else 3000)
+        score = mountain_car_score(board.best_return, len(board), 6000 if settings.traits.on_policy else 3000)
     return {
         "episodes": len(board),
         "timesteps": timesteps,

@@ -8,7 +8,6 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.algorithms import EPSILON_GREEDY
 from sb3_explore.experiments.environments import NonFiniteStep
 from sb3_explore.experiments.figures.callback import FigureCallback
 from sb3_explore.experiments.output import warning_on_failure
@@ -139,7 +138,7 @@ class _Keeper(BaseCallback):
         self.init_callback(learner.model)
         self._folder, self._learner, self._board, self._figures = folder, learner, board, figures
         self.earlier_budgets = folder.read_earlier_budgets()
-        self._best = BestAgent(folder.best, board, self._snapshot, learner.settings.algorithm in EPSILON_GREEDY)
+        self._best = BestAgent(folder.best, board, self._snapshot, learner.settings.traits.epsilon_greedy)
         self._buffer = getattr(self.model, "replay_buffer", None)
         self._parts = ReplayParts(folder.path, self._buffer)
         self._schedule = CheckpointSchedule(len(board), self.model.num_timesteps)

@@ -10,7 +10,7 @@ import numpy as np
 
 from sb3_explore.bonuses.names import BONUSES, canonical_name
 from sb3_explore.errors import UsageError, unknown
-from sb3_explore.experiments.algorithms import ON_POLICY, algorithm_class, algorithm_name, policy_class
+from sb3_explore.experiments.algorithms import ALGORITHMS, Traits, algorithm_class, algorithm_name, policy_class
 from sb3_explore.experiments.settings.env_ids import DEFAULT_ENV, env_id, reward_threshold
 from sb3_explore.experiments.settings.parameters import (
     Parameters,
@@ -112,7 +112,7 @@ class Settings:
         train_freq = self.algorithm_kwargs.get("train_freq")
         if self.n_envs > 1 and isinstance(train_freq, list) and train_freq[1] == "episode":
             raise UsageError(f"A train_freq in episodes needs n_envs = 1, not {self.n_envs}.")
-        if isinstance(self.algorithm_kwargs.get("ent_coef"), dict) and self.algorithm != "PPO":
+        if isinstance(self.algorithm_kwargs.get("ent_coef"), dict) and not self.traits.schedules_entropy:
             raise UsageError(f"Only PPO takes a schedule for ent_coef. Give {self.algorithm} a number.")
         self._check_network_names()
 
@@ -120,7 +120,7 @@ class Settings:
         """SB3 ignores a key of ``net_arch`` that it does not know, and leaves that network with no hidden layer."""
         if isinstance(self.policy, type) or is_import_path(str(self.policy)):
             return  # a policy of the user's own may know others
-        known = ("pi", "vf" if self.algorithm in ON_POLICY else "qf")
+        known = ("pi", "vf" if self.traits.on_policy else "qf")
         for name, _ in flatten(self.algorithm_kwargs):
             key = name.removeprefix("policy_kwargs.net_arch.")
             if key not in (name, *known):
@@ -143,6 +143,11 @@ class Settings:
             | under("bonus_kwargs", bonus_parameters(self.exploration, self.bonus_kwargs))
             | under("env_kwargs", env_parameters(self.env))
         )
+
+    @property
+    def traits(self) -> Traits:
+        """What kind of algorithm this is."""
+        return ALGORITHMS[self.algorithm]
 
     @property
     def budget(self) -> int:

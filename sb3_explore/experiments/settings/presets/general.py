@@ -4,7 +4,7 @@ from numbers import Real
 
 from gymnasium import spaces
 
-from sb3_explore.experiments.algorithms import WITH_OWN_BONUS, algorithm_class
+from sb3_explore.experiments.algorithms import ALGORITHMS, algorithm_class
 from sb3_explore.experiments.settings.tables import Table, merge, without
 from sb3_explore.features.spaces import is_code_grid, is_picture, parts
 from sb3_explore.lookup import named_keywords
@@ -29,7 +29,7 @@ def general_preset(tables: Table, algorithm: str, observation_space: spaces.Spac
     """:param tables: those of general.toml"""
     if any(map(is_picture, parts(observation_space))):
         return {"exploration": "rnd"}  # these settings were made for small networks
-    if algorithm not in WITH_OWN_BONUS:
+    if not ALGORITHMS[algorithm].takes_bonus:
         return {"exploration": "noveld"}  # on raw inputs, it is easier to follow than tiles
     own = tables[algorithm]
     preset = merge(tables["all"], without(own, ["continuous"]))
