@@ -3,6 +3,7 @@
 import argparse
 
 from sb3_explore.cli.options import whole_number
+from sb3_explore.experiments.output import format_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +39,8 @@ def run(args: argparse.Namespace) -> None:
         args.folder, args.episodes, args.seed, args.deterministic, args.last, args.video
     )
     print(
-        f"Mean return {returns.mean():.2f} ± {returns.std():.2f} (standard deviation) over {len(returns)} episodes, "
-        f"mean length {lengths.mean():.1f}. The agent in {file.name} {acting}."
+        f"Mean return {format_number(returns.mean())} ± {format_number(returns.std())} (standard deviation) "
+        f"over {len(returns)} episodes, mean length {lengths.mean():.1f}. The agent in {file.name} {acting}."
     )
     if args.video is not None:
         print(f"Video: {args.video}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from sb3_explore.cli.options import add_settings_arguments, settings_layers, whole_number
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.output import say
+from sb3_explore.experiments.output import format_number, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +54,7 @@ def run(args: argparse.Namespace) -> None:
     say(
         f"{settings.algorithm} with {settings.exploration} on {settings.env}: {_outcome(settings, summary)}", sys.stdout
     )
+    say(_best_agent(settings, summary), sys.stdout)
     files = sorted(file.name for file in out.iterdir() if not file.name.startswith("."))
     say(f"Files in {out}: {', '.join(files)}", sys.stdout)
 
@@ -63,14 +64,31 @@ def new_folder(stem: str) -> Path:
     return next(path for path in paths if not path.exists())
 
 
+def _best_agent(settings: Any, summary: dict[str, Any]) -> str:
+    verdict = summary["best_agent"]
+    played = {candidate["timesteps"]: candidate for candidate in verdict["candidates"]}
+    if len(played) < 2:
+        return "best_model.zip is the last agent. No other was judged against it."
+    measure = "return" if settings.target_length is None else "length"
+    kept, last = (
+        f"{format_number(played[step][f'mean_{measure}'])} in {played[step]['episodes']} episodes"
+        for step in (verdict["timesteps"], summary["timesteps"])
+    )
+    how = f"{len(played)} agents played the same seeds, for {verdict['judging_steps']:,} more steps"
+    if verdict["timesteps"] == summary["timesteps"]:
+        return f"best_model.zip is the last agent, with a mean {measure} of {last}. {how}, and none was clearly better."
+    which = f"the agent of step {verdict['timesteps']:,}"
+    return f"best_model.zip is {which}, with a mean {measure} of {kept} against the last agent's {last}. {how}."
+
+
 def _outcome(settings: Any, summary: dict[str, Any]) -> str:
     spent = f"{summary['episodes']:,} episodes, {summary['timesteps']:,} steps"
     if summary["best_running_average"] is None:
         return f"{spent}. A running average takes 100 episodes."
-    best = f"best running average {summary['best_running_average']:.4g}"
+    best = f"best running average {format_number(summary['best_running_average'])}"
     if settings.target_length is not None:
-        best = f"best mean length {summary['best_running_length']:.4g}"
+        best = f"best mean length {summary['best_running_length']:.1f}"
     if summary["solved_at_episode"] is not None:
         return f"solved at episode {summary['solved_at_episode']:,} ({spent}, {best})."
     target = settings.target_return if settings.target_length is None else settings.target_length
-    return f"{spent}, {best}." if target is None else f"not solved ({spent}, {best}, target {target:g})."
+    return f"{spent}, {best}." if target is None else f"not solved ({spent}, {best}, target {target:.12g})."

@@ -16,6 +16,11 @@ def say(text: str, file: TextIO) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
 
 
+def format_number(value: float) -> str:
+    """Write a return in any units: with two decimals, or with three digits where those would hide it."""
+    return f"{value:.2f}" if value == 0 or 1 <= abs(value) < 1e12 else f"{value:#.3g}"
+
+
 def as_cell(value: Any) -> Any:
     """Keep text from being run as a spreadsheet's formula."""
     is_formula = isinstance(value, str) and (value[:1] in ("\t", "\r") or value.lstrip()[:1] in ("=", "+", "-", "@"))

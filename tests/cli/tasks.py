@@ -142,6 +142,21 @@ class Lives(gym.Wrapper):
         return self.env.reset(**kwargs) if self._is_over else (self._last, {})
 
 
+class Licensed(Scripted):
+    """A simulator of which one copy can be open."""
+
+    is_open = False
+
+    def __init__(self, **kwargs):
+        if Licensed.is_open:
+            raise RuntimeError("No licence is left.")
+        Licensed.is_open = True
+        super().__init__(**kwargs)
+
+    def close(self):
+        Licensed.is_open = False
+
+
 def untyped(**kwargs):
     """Says nothing about its keywords."""
     return Own()
@@ -155,5 +170,5 @@ def sized(size):
     return Scripted(size=size)
 
 
-for creator in (sized, Own, Scripted, DiesAsAFinalist, Counted, Slow, untyped, with_defaults):
+for creator in (sized, Own, Scripted, DiesAsAFinalist, Counted, Slow, Licensed, untyped, with_defaults):
     gym.register(f"{creator.__name__}-v0", creator)

@@ -1,18 +1,13 @@
 """Which agent ``evaluate`` plays, how it acts, and what counts as an episode."""
 
-import pickle
-from pathlib import Path
-
 import numpy as np
 import pytest
-import torch as th
 
-from sb3_explore import BonusDQN
 from sb3_explore.experiments import Settings, evaluate
 from sb3_explore.experiments.runs.build import make_model
-from sb3_explore.experiments.runs.evaluation import play
+from sb3_explore.experiments.runs.evaluation import evaluation_envs, play
 from sb3_explore.tuning.cost import run_cost
-from tests.cli.commands import column
+from tests.cli.commands import column, summary
 from tests.cli.tasks import SCRIPTED
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -50,7 +45,7 @@ def test_an_untrained_policy_samples_by_the_seed_unless_it_is_told_to_be_greedy(
 @pytest.mark.parametrize(("algorithm", "more"), [("PPO", {"sde_sample_freq": 4}), ("SAC", {"train_freq": 4})])
 def test_gsde_draws_its_noise_as_often_as_in_training(algorithm, more, monkeypatch):
     settings = Settings.resolve(
-        more, algorithm=algorithm, env="Pendulum-v1", use_sde=True, env_kwargs={"max_episode_steps": 12}
+        more, algorithm=algorithm, env="Pendulum-v1", use_sde=True, n_envs=2, env_kwargs={"max_episode_steps": 12}
     )
     model, draws = make_model(settings), []
     actor = model.policy if algorithm == "PPO" else model.actor
@@ -80,18 +75,15 @@ def test_a_game_of_several_lives_is_one_episode_in_train_evaluate_and_tune(cli, 
     assert run_cost(settings, seed=0) == pytest.approx(-length)
 
 
-def test_the_best_agent_outlasts_a_collapse_and_a_resume_with_its_own_normaliser(cli, at_step, monkeypatch):
-    def train_by_decree(model, *_, **__):
-        with th.no_grad():
-            model.q_net.q_net[-1].bias[1] = 100 if 100 < model.num_timesteps < 200 else -100
+def test_a_simulator_that_allows_one_copy_is_trained_judged_evaluated_and_started_from(cli):
+    task = ("--env", "tests.cli.tasks:Licensed-v0", "--algorithm", "PPO", "--timesteps", 400)
+    assert cli("train", *task, *SMALL, "n_envs=1", "n_steps=16", "batch_size=16", "n_epochs=1")[0] == 0
+    assert summary("run")["best_agent"]["judging_steps"] > 0
+    assert len(evaluate("run", 12)[0]) == 12
+    assert cli("train", "--init", "run", "--timesteps", 8, "--out", "refused", "--set", "normalize=true")[0] == 2
+    assert cli("train", "--init", "run", "--timesteps", 8, "--out", "next")[0] == 0
 
-    monkeypatch.setattr(BonusDQN, "train", train_by_decree)
-    greedy = ("exploration_initial_eps=0", "exploration_final_eps=0", "learning_starts=0")
-    cli("train", *SCRIPTED, *SMALL, *greedy, "normalize=true", "--episodes", 50)
-    cli("train", "--resume", "--out", "run", "--episodes", 70)
 
-    assert (evaluate("run", 2)[0].tolist(), evaluate("run", 2, last=True)[0].tolist()) == ([5, 5], [0, 0])
-    assert "best_model.zip" in cli("evaluate", "run", "--episodes", 1)[1]
-    assert "Mean return 0.00" in cli("evaluate", "run", "--episodes", 1, "--last")[1]
-    normalizer = pickle.loads(Path("run/best_vecnormalize.pkl").read_bytes())
-    assert round(normalizer.obs_rms.count) == BonusDQN.load("run/best_model.zip").num_timesteps + 1
+@pytest.mark.parametrize(("vec_env", "n_envs", "copies"), [("dummy", 3, 3), ("dummy", 16, 10), ("subprocess", 4, 1)])
+def test_no_more_copies_are_played_than_the_run_had_in_one_process(vec_env, n_envs, copies):
+    assert evaluation_envs(Settings.resolve(vec_env=vec_env, n_envs=n_envs), episodes=100).num_envs == copies

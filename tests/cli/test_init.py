@@ -72,6 +72,7 @@ def test_the_seed_is_the_new_runs_own(cli):
         (["--env", "CartPole-v1"], "observation space"),
         (["--algorithm", "A2C"], "algorithm was DQN"),
         (["policy_kwargs.activation_fn=Tanh"], "activation_fn"),
+        (["deep_exploration=true"], "deep_exploration"),
         (["bonus_kwargs.bins=7"], "bonus_kwargs.bins"),
         (["--init", "nowhere"], "nowhere is not a run folder"),
     ],
@@ -82,13 +83,31 @@ def test_what_does_not_match_is_named_and_nothing_is_written(cli, change, named)
     assert (status, named in err, Path("second").exists()) == (2, True, False)
 
 
-@pytest.mark.parametrize("name", ["format-1", "ppo-normalized-0.1", "sac-callback-0.1", "stopped-format-2"])
+@pytest.mark.parametrize("name", ["format-1", "ppo-normalized-0.1", "sac-callback-0.1", "stopped-format-2", "format-2"])
 def test_a_stored_run_can_be_started_from(cli, name):
     shutil.copytree(ROOT / f"tests/fixtures/run-{name}", "first")
     given = {"init": "first"}
     with Learner(Settings.resolve(inherited_settings(given), given)) as learner:
         weights = learner.model.policy.parameters_to_vector()
     np.testing.assert_array_equal(weights, checkpoint_of("first")[0].policy.parameters_to_vector())
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "setting", "change"),
+    [
+        ("Pendulum-v1", "SAC", "use_sde=true", "use_sde=false"),
+        ("Pendulum-v1", "A2C", "use_sde=true", "use_sde=false"),
+        ("CartPole-v1", "DQN", "deep_exploration=true", "prior_scale=2"),
+        ("CartPole-v1", "A2C", "vec_wrappers=[{class='stable_baselines3.common.vec_env.VecFrameStack',n_stack=2}]", ""),
+    ],
+)
+def test_whatever_shapes_the_network_carries_over_and_a_change_is_named(cli, env, algorithm, setting, change):
+    cli("train", "--env", env, "--algorithm", algorithm, "--timesteps", 8, "--out", "first", "--set", setting)
+    second = ("train", "--init", "first", "--timesteps", 8)
+    assert cli(*second, "--out", "second")[0] == 0
+    if change:
+        status, _, err = cli(*second, "--out", "third", "--set", change)
+        assert (status, change.partition("=")[0] in err, "damaged" in err) == (2, True, False)
 
 
 def test_a_task_that_needs_keywords_and_a_weight_in_its_units_carry_over(cli):

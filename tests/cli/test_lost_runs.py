@@ -78,7 +78,7 @@ def test_checkpoints_write_each_row_once_however_many_there_are(cli, no_figures,
 
     def measure(*arguments):
         save(*arguments)
-        sizes.update({path.name: path.stat().st_size for path in Path("run").glob("checkpoint-*")})
+        sizes.update({path.name: path.stat().st_size for path in Path("run").glob("checkpoint-replay-*")})
         sizes[len(sizes)] = Path("run/checkpoint.zip").stat().st_size
 
     monkeypatch.setattr(training, "save_checkpoint", measure)

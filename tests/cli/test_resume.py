@@ -33,7 +33,6 @@ def test_a_live_run_is_left_alone_and_after_kill_9_it_goes_on_from_its_checkpoin
 
     assert 100 <= len(board) <= len(written)
     assert model.replay_buffer.size() == model.bonus.counts.total() == figures["counts"].sum() == model.num_timesteps
-    assert Path("run/return.png").exists()
 
     total = len(written) + 5
     Path("run/.draft-1-checkpoint.zip").touch()
@@ -116,7 +115,9 @@ def test_a_run_folder_of_format_1_opens_whole(cli):
     assert checkpoint_of("run")[0].bonus.counts.total() == 140
 
 
-@pytest.mark.parametrize("name", ["ppo-normalized-0.1", "dqn-episodic-0.1", "sac-callback-0.1", "stopped-format-2"])
+@pytest.mark.parametrize(
+    "name", ["ppo-normalized-0.1", "dqn-episodic-0.1", "sac-callback-0.1", "stopped-format-2", "format-2"]
+)
 def test_a_stored_run_evaluates_and_resumes_whole(cli, name, no_figures):
     shutil.copytree(ROOT / f"tests/fixtures/run-{name}", "run")
     stored, steps = episodes("run"), summary("run")["timesteps"]
@@ -132,7 +133,8 @@ def test_a_stored_run_evaluates_and_resumes_whole(cli, name, no_figures):
 
     assert cli("train", "--resume", "--out", "run", "--episodes", len(stored) + 4)[0] == 0
     assert episodes("run")[:-4] == stored
-    assert Path("run/best_model.zip").exists()
+    assert summary("run")["best_agent"]["timesteps"] <= summary("run")["timesteps"]
+    assert len(evaluate("run", 1)[0]) == 1
     if model.get_vec_normalize_env() is not None:
         count = pickle.loads(Path("run/vecnormalize.pkl").read_bytes()).obs_rms.count
         assert count > model.get_vec_normalize_env().obs_rms.count > steps

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -17,8 +18,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_explore import BonusCallback, BonusWrapper, CountBonus, FigureCallback, Transitions, UsageError
 from sb3_explore.experiments.figures.comparison import compare, draw_curves, find_runs, group_runs
 from sb3_explore.experiments.figures.live import LiveFigure
+from sb3_explore.experiments.figures.returns import ReturnFigure
 from sb3_explore.experiments.figures.visits import VisitMap
+from sb3_explore.experiments.runs.coverage import Coverage
 from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.scores import Scoreboard, running_average
 
 
 def steps(observations):
@@ -53,9 +57,9 @@ def test_an_unbounded_axis_grows_and_keeps_exact_counts():
     assert expected.sum() == 600
 
 
-def test_the_callback_saves_every_hundred_episodes_and_at_the_end(tmp_path, monkeypatch):
+def test_the_callback_saves_as_often_as_it_is_told_and_at_the_end(tmp_path, monkeypatch):
     saved_at = []
-    callback = FigureCallback(tmp_path, name="mine", live=False)
+    callback = FigureCallback(tmp_path, name="mine", live=False, save_freq=100)
     monkeypatch.setattr(LiveFigure, "save", lambda live, path: saved_at.append((len(callback.scoreboard), path.name)))
     env = VecNormalize(make_vec_env("MountainCar-v0", env_kwargs={"max_episode_steps": 2}))
     DQN("MlpPolicy", env, learning_starts=500, buffer_size=500).learn(420, [callback, BonusCallback("tabular")])
@@ -67,6 +71,44 @@ def test_the_callback_saves_every_hundred_episodes_and_at_the_end(tmp_path, monk
     assert [(axes.get_xlabel(), axes.get_ylabel()) for axes in heatmaps.axes[::2]] == [("position", "velocity")] * 2
     dots, average, target = returns.axes[0].lines
     assert (set(dots.get_ydata()), average.get_xdata()[0], target.get_ydata()[0]) == ({-2}, 100, -110)
+
+
+@pytest.mark.parametrize(("seconds_a_step", "saves"), [(0.001, 1), (0.01, 2), (1, 21)])
+def test_by_default_saving_waits_for_its_share_of_the_time(tmp_path, monkeypatch, seconds_a_step, saves):
+    drawn = []
+    callback = FigureCallback(tmp_path, live=False)
+    clock = SimpleNamespace(perf_counter=lambda: seconds_a_step * callback.model.num_timesteps + 0.25 * len(drawn))
+    monkeypatch.setattr("sb3_explore.experiments.figures.callback.time", clock)
+    monkeypatch.setattr(LiveFigure, "draw", lambda _: None)
+    monkeypatch.setattr(LiveFigure, "save", lambda _, path: drawn.append(path))
+    env = gym.make("CartPole-v1", max_episode_steps=1)
+    DQN("MlpPolicy", env, learning_starts=10**6, buffer_size=10).learn(2000, callback)
+    assert len(drawn) == 2 * saves
+
+
+def drawn_returns(*batches):
+    board = Scoreboard()
+    figure = ReturnFigure(board, Coverage(spaces.Discrete(2)), "", live=False)
+    for batch in batches:
+        board.returns += list(batch)
+        figure.draw()
+    return figure.figure.axes[0]
+
+
+def test_many_episodes_are_drawn_as_few_dots_and_a_rare_one_stays():
+    returns = np.random.default_rng(0).normal(size=200_000)
+    returns[12_345] = 9
+    dots, average = drawn_returns(*np.split(returns, [50, 130, 100_000])).lines
+    assert len(dots.get_xdata()) <= 20_000
+    assert [12_346, 9] in dots.get_xydata().tolist()
+    episodes, means = average.get_data()
+    np.testing.assert_allclose(means, running_average(returns)[episodes.astype(int) - 100], atol=1e-9)
+
+
+@pytest.mark.parametrize("returns", [[5e-8] * 3, [1e-20, 3e-20], [-5e-8]])
+def test_the_axis_fits_tiny_returns(returns):
+    low, high = drawn_returns(returns).get_ylim()
+    assert low < min(returns) <= max(returns) < high < low + 2 * abs(returns[-1])
 
 
 @pytest.mark.parametrize(("wrap", "panels"), [(lambda env: env, 1), (lambda env: BonusWrapper(env, "rnd"), 2)])

@@ -22,8 +22,10 @@ from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.runs.coverage import CoverageCallback
 from sb3_explore.experiments.runs.scores import Scoreboard
 
-# After drawing a live frame, train for this many times as long.
-_TRAINING_OVER_DRAWING = 20
+# After drawing, train for this many times as long.
+_TRAINING_OVER_DRAWING = 50
+_SECONDS_OF_A_FIRST_SAVE = 0.2
+_EPISODES_BETWEEN_SAVES = 100
 _SECONDS_BETWEEN_EVENTS = 0.1
 
 
@@ -38,7 +40,8 @@ class FigureCallback(CoverageCallback):
     :param labels: the names of those two
     :param target_return: drawn as a line; the environment's reward threshold if left out
     :param live: update them in windows too, where there is a display
-    :param save_freq: save every so many episodes, and at the end
+    :param save_freq: save every so many episodes, and at the end. If left out, that is every 100, or more seldom
+        where drawing would take over 2% of the time.
     :param scoreboard: episodes that someone else records; if left out, the callback records its own
     """
 
@@ -50,13 +53,13 @@ class FigureCallback(CoverageCallback):
         labels: Sequence[str] | None = None,
         target_return: float | None = None,
         live: bool = True,
-        save_freq: int = 100,
+        save_freq: int | None = None,
         scoreboard: Scoreboard | None = None,
     ) -> None:
         super().__init__()
         self.paths = [Path(save_path) / f"{name + '-' if name else ''}{kind}.png" for kind in ("return", "bonus")]
         self.dimensions, self.labels, self.live = dimensions, labels, check_bool("live", live)
-        self.save_freq = check_integer("save_freq", save_freq)
+        self.save_freq = None if save_freq is None else check_integer("save_freq", save_freq)
         self.title = ""
         self._records_episodes = scoreboard is None
         self.scoreboard = Scoreboard(target_return) if scoreboard is None else scoreboard
@@ -93,6 +96,7 @@ class FigureCallback(CoverageCallback):
     def _on_training_start(self) -> None:
         super()._on_training_start()
         self._saved_at = len(self.scoreboard)
+        self._next_save = time.perf_counter() + _TRAINING_OVER_DRAWING * _SECONDS_OF_A_FIRST_SAVE
         self._has_windows = False
         with warning_on_failure("Opening the figures"):
             self._open(self.live)
@@ -115,7 +119,10 @@ class FigureCallback(CoverageCallback):
             for info in self.locals["infos"]:
                 if "episode" in info:
                     board.add(info["episode"]["r"], info["episode"]["l"], self.num_timesteps)
-        if len(board) // self.save_freq > self._saved_at // self.save_freq:
+        period = self.save_freq or _EPISODES_BETWEEN_SAVES
+        if len(board) // period > self._saved_at // period and (
+            self.save_freq or time.perf_counter() >= self._next_save
+        ):
             self.save()
         if self._has_windows and (now := time.perf_counter()) >= self._next_events:
             self._has_windows = False  # unless it succeeds
@@ -143,7 +150,7 @@ class FigureCallback(CoverageCallback):
 
     def save(self) -> None:
         """Draw both figures and write them."""
-        self._saved_at = len(self.scoreboard)
+        self._saved_at, started = len(self.scoreboard), time.perf_counter()
         with warning_on_failure("Opening the figures"):
             if not self._figures:
                 self._open(live=False)
@@ -152,6 +159,7 @@ class FigureCallback(CoverageCallback):
             with warning_on_failure(f"Saving {path}"):
                 figure.draw()
                 figure.save(path)
+        self._next_save = started + (1 + _TRAINING_OVER_DRAWING) * (time.perf_counter() - started)
 
     def close(self) -> None:
         """Close any windows, and undo what recording changed on the environment."""

@@ -1,6 +1,7 @@
 """An agent as it is stored: the model's zip, and the normaliser that its inputs went through."""
 
 import io
+import json
 import pickle
 import zipfile
 from collections.abc import Iterator
@@ -36,6 +37,12 @@ class SavedAgent(NamedTuple):
     def read(cls, files: AgentFiles, settings: Settings) -> "SavedAgent":
         return cls(files.model.read_bytes(), files.normalizer.read_bytes() if settings.normalize else None)
 
+    @property
+    def timesteps(self) -> int:
+        """How many steps it was trained for."""
+        with zipfile.ZipFile(io.BytesIO(self.model)) as archive:
+            return json.loads(archive.read("data"))["num_timesteps"]
+
     def write(self, files: AgentFiles) -> None:
         """Replace both files or neither: a model is of no use with another's normaliser."""
         with ExitStack() as drafts:
@@ -44,6 +51,7 @@ class SavedAgent(NamedTuple):
                     drafts.enter_context(replacing(path)).write_bytes(data)
 
     def load(self, settings: Settings, venv: VecEnv) -> BaseAlgorithm:
+        """Return the model, in ``venv`` beneath its own normaliser."""
         if not zipfile.is_zipfile(io.BytesIO(self.model)):
             raise zipfile.BadZipFile("File is not a zip file")
         where = device(settings, venv.observation_space)

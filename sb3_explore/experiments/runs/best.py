@@ -1,125 +1,200 @@
-"""Keeping a run's best agent, judged by the training episodes just before and after it.
+"""Choosing a run's best agent. Training episodes nominate a few candidates, and at the end those play the last agent.
 
-The episodes before it are not enough. A running average peaks at the moment when a policy collapses, so the agent at
-its peak is often the first bad one. Judging by training episodes takes no extra steps and no second environment.
+Training episodes cannot decide. They follow luck, exploration and any drift in the task as much as the agent.
 """
 
-import io
-import json
 import math
-import zipfile
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from statistics import fmean
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean, stdev
+from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_explore.core.bonus import derive_seed
 from sb3_explore.experiments.runs.agents import SavedAgent, reading
-from sb3_explore.experiments.runs.folder import AgentFiles
+from sb3_explore.experiments.runs.evaluation import evaluation_envs, play_in
+from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested
 from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard
+from sb3_explore.experiments.settings import Settings
 
+#: Judging takes up to this share of the run's steps. To finish its first rounds, a short run may take the larger one.
+SHARE, LARGEST_SHARE = 0.04, 0.15
+#: In a round, each agent plays one episode from the same seed.
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 50
 _LEAST_REACH = 3
-# Inside the model's zip, so that it cannot get out of step with the agent. SB3 ignores it.
-_RECORD = "best.json"
 
 
-@dataclass
-class _Record:
-    """An agent's mean score over the episodes from ``start`` up to ``stop``."""
+class Candidates:
+    """Copies the agent every so often, and keeps the copies around which training went best."""
 
-    start: int
-    stop: int
-    score: float
-
-
-class BestAgent:
-    """Takes a candidate every so often, and keeps it once the episodes around it match or beat the best one's.
-
-    :param snapshot: returns the agent as it is now
-    :param is_erratic: the policy can change a lot from one episode to the next, as an argmax over Q-values does.
-        A candidate is then taken only between two episodes that are at least as good as the recent average.
-    """
-
-    def __init__(
-        self, files: AgentFiles, board: Scoreboard, snapshot: Callable[[], SavedAgent], is_erratic: bool
-    ) -> None:
-        self._files, self._board, self._snapshot = files, board, snapshot
-        self._is_erratic, self._seen = is_erratic, len(board)
-        self._record = self._read_record()
-        self._unwritten: SavedAgent | None = None
-        self._candidate: tuple[int, SavedAgent] | None = None
+    def __init__(self, folder: RunFolder, settings: Settings, board: Scoreboard) -> None:
+        self._folder, self._board = folder, board
         self._next_at = len(board) + _LEAST_REACH
-        if self._record is None and len(board):  # a run from before best agents were kept
-            self.finish(snapshot())
+        #: By the step at which each was copied.
+        self.agents: dict[int, SavedAgent] = {}
+        for files in [folder.best, *folder.find_candidates()] if len(board) else ():
+            if files.model.exists():
+                with reading(files.model):
+                    agent = SavedAgent.read(files, settings)
+                    self.agents[agent.timesteps] = agent
 
     @property
     def _reach(self) -> int:
-        """A short run is judged on few episodes. A long one has many candidates, and needs more to rule out luck."""
+        """How many episodes on each side speak for a copy. A running average peaks just as a policy collapses."""
         return min(max(len(self._board) // 8, _LEAST_REACH), WINDOW // 2)
 
-    def _around(self, episode: int) -> _Record:
-        start = max(episode - self._reach, 0)
-        scores = self._board.episode_scores[start : start + 2 * self._reach]
-        return _Record(start, start + len(scores), fmean(scores))
+    def _around(self, timesteps: int) -> slice:
+        episode = bisect_right(self._board.timesteps, timesteps)
+        return slice(max(episode - self._reach, 0), episode + self._reach)
 
-    def _best_score(self) -> float:
-        if (record := self._record) is None:
-            return -math.inf
-        # If a resumed run has dropped those episodes, only the stored score is left of them.
-        if (
-            len(self._board) < record.stop
-            or fmean(self._board.episode_scores[record.start : record.stop]) != record.score
-        ):
-            return record.score
-        return self._around((record.start + record.stop) // 2).score  # on as many episodes as its rival
+    def lengths_around(self, timesteps: int) -> list[int]:
+        return self._board.lengths[self._around(timesteps)]
 
-    def _judge(self, episode: int, agent: SavedAgent) -> None:
-        if (record := self._around(episode)).score >= self._best_score():
-            self._record, self._unwritten = record, agent
+    def _merit(self, timesteps: int) -> tuple[float, int]:
+        """Return a trimmed mean, which a rare jackpot does not move. A tie goes to the later copy."""
+        episodes = self._around(timesteps)
+        scores = sorted(map(self._board.score, self._board.returns[episodes], self._board.lengths[episodes]))
+        trim = math.ceil(len(scores) / 20) if len(scores) > 2 else 0
+        return fmean(scores[trim : len(scores) - trim]), timesteps
 
-    def _speaks_against(self, episode: int) -> bool:
-        """Tell whether this episode, counted from 0, rules out the agents on either side of it."""
-        if not self._is_erratic:
-            return False
-        recent = self._board.episode_scores[max(episode - self._reach, 0) : episode + 1]
-        return recent[-1] < min(fmean(recent), max(recent))  # the mean of equal scores can round upwards
+    def nominate(self, timesteps: int) -> list[int]:
+        """Return the two most promising copies from before this step, and the next from the run's second half.
 
-    def update(self) -> None:
-        """Call this between rollouts."""
-        episodes = len(self._board)
-        if episodes == self._seen:
+        Where a cost grows with time, the earliest copies look best.
+        """
+        ranked = sorted((step for step in self.agents if step != timesteps), key=self._merit, reverse=True)
+        return ranked[:2] + [step for step in ranked[2:] if 2 * step >= timesteps][:1]
+
+    def update(self, timesteps: int, snapshot: Callable[[], SavedAgent]) -> None:
+        """Call this between rollouts. The copies come ever more seldom, so that their cost is logarithmic."""
+        if (episodes := len(self._board)) >= self._next_at:
+            self.agents = {step: self.agents[step] for step in self.nominate(timesteps)} | {timesteps: snapshot()}
+            self._next_at = episodes + max(self._reach, episodes // 10)
+
+    def write(self) -> None:
+        """Bring the folder's candidates up to date, for a resumed run."""
+        wanted = {self._folder.candidate(step): agent for step, agent in self.agents.items()}
+        for files, agent in wanted.items():
+            if not files.model.exists():
+                agent.write(files)
+        for files in set(self._folder.find_candidates()) - wanted.keys():
+            for path in files:
+                path.unlink(missing_ok=True)
+
+
+@dataclass
+class _Player:
+    timesteps: int
+    agent: SavedAgent
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    steps: int = 0
+
+
+class _OutOfSteps(Exception):
+    """An episode is far longer than those of training were."""
+
+
+class Judge:
+    """Has candidates play on the same seeds as the last agent, which is kept unless one of them is shown better.
+
+    They share one copy of the environment, so close those of training first.
+    """
+
+    def __init__(self, settings: Settings, board: Scoreboard, last: SavedAgent) -> None:
+        self._settings, self._board = settings, board
+        self._last = self._kept = _Player(last.timesteps, last)
+        self._rivals: list[_Player] = []
+
+    @property
+    def _steps(self) -> int:
+        return sum(player.steps for player in [self._last, *self._rivals])
+
+    @property
+    def best(self) -> SavedAgent:
+        return self._kept.agent
+
+    def report(self) -> dict[str, Any]:
+        """Return what the summary says of the best agent. The last agent is the first of the candidates."""
+        candidates = [
+            {
+                "timesteps": player.timesteps,
+                "episodes": len(player.returns),
+                "mean_return": fmean(player.returns),
+                "mean_length": fmean(player.lengths),
+            }
+            for player in [self._last, *self._rivals]
+            if player.returns
+        ]
+        return {"timesteps": self._kept.timesteps, "judging_steps": self._steps, "candidates": candidates}
+
+    def judge(self, candidates: Candidates) -> None:
+        now = self._last.timesteps
+        lengths = {step: candidates.lengths_around(step) for step in [now, *candidates.nominate(now)]}
+        budget = max(now, sum(self._board.lengths))  # lengths count each repeat of an action
+        self._rivals = [_Player(step, candidates.agents[step]) for step in _affordable(lengths, budget)]
+        if not self._rivals:
             return
-        if self._candidate is not None and self._candidate[0] == self._seen and self._speaks_against(self._seen):
-            self._candidate, self._next_at = None, episodes
-        self._seen = episodes
-        if episodes >= self._next_at:
-            if self._candidate is not None:
-                self._judge(*self._candidate)
-                self._candidate = None
-            if not self._speaks_against(episodes - 1):
-                self._candidate = episodes, self._snapshot()
-                self._next_at = episodes + max(self._reach, episodes // 20)
+        # Where the task has no time limit, an agent that walks in circles must not use up the steps.
+        step_limit = 2 * max(max(around) for around in lengths.values())
+        with closing(evaluation_envs(self._settings, 1, step_limit)) as venv, suppress(_OutOfSteps):
+            players = [self._last, *self._rivals]
+            self._race({player.timesteps: player.agent.load(self._settings, venv) for player in players})
+        winners = [rival for rival in self._rivals if is_shown_better(self._leads(rival))]
+        self._kept = max(winners, key=lambda rival: fmean(self._leads(rival)), default=self._last)
 
-    def finish(self, last: SavedAgent) -> None:
-        """Judge the last agent too. No episodes follow it, so it is judged by twice as many before it."""
-        episodes = len(self._board)
-        if self._candidate is not None and episodes >= self._candidate[0] + self._reach:
-            self._judge(*self._candidate)
-        if episodes and (self._record is None or not self._speaks_against(episodes - 1)):
-            self._judge(episodes - self._reach, last)
+    def _race(self, models: Mapping[int, BaseAlgorithm]) -> None:
+        """Play rounds. After the first few, only the rivals that lead the last agent go on."""
+        players = [self._last, *self._rivals]
+        for index in range(MOST_ROUNDS):
+            if index >= FEWEST_ROUNDS:
+                players = [player for player in players if player is self._last or fmean(self._leads(player)) > 0]
+                steps = self._steps + sum(player.steps for player in players) / index
+                if len(players) == 1 or steps > SHARE * self._last.timesteps:
+                    return
+            seed = derive_seed(derive_seed(self._settings.seed, stream=1), stream=index)  # not those of evaluate
+            # In turns, so that a drift in the task favours nobody.
+            for player in players[:: -1 if index % 2 else 1]:
+                model = models[player.timesteps]
+                model.set_random_seed(seed)  # its environment's too
+                returns, lengths = play_in(model, model.env, self._settings, 1, on_step=partial(self._count, player))
+                player.returns += returns.tolist()
+                player.lengths += lengths.tolist()
 
-    def write(self, last: SavedAgent | None) -> None:
-        """Write the best agent if it has changed, or ``last`` while none has been judged."""
-        if self._record is None:
-            if last is not None:
-                last.write(self._files)
-        elif self._unwritten is not None:
-            file = io.BytesIO(self._unwritten.model)
-            with zipfile.ZipFile(file, "a") as archive:
-                archive.writestr(_RECORD, json.dumps(asdict(self._record)))
-            self._unwritten._replace(model=file.getvalue()).write(self._files)
-            self._unwritten = None
+    def _count(self, player: _Player, *_: Any) -> None:
+        raise_if_stop_requested()
+        player.steps += 1
+        if self._steps > LARGEST_SHARE * self._last.timesteps:
+            raise _OutOfSteps
 
-    def _read_record(self) -> _Record | None:
-        if not self._files.model.exists():
-            return None
-        with reading(self._files.model), zipfile.ZipFile(self._files.model) as archive:
-            return _Record(**json.loads(archive.read(_RECORD))) if _RECORD in archive.namelist() else None
+    def _leads(self, rival: _Player) -> list[float]:
+        """Return by how much it beat the last agent, in each round that both have played."""
+        own, last = (map(self._board.score, player.returns, player.lengths) for player in (rival, self._last))
+        return [first - second for first, second in zip(own, last, strict=False)]
+
+
+def _affordable(lengths: Mapping[int, Sequence[int]], budget: int) -> list[int]:
+    """Return the candidates whose first rounds the run can pay for.
+
+    :param lengths: of the training episodes around the last agent, and then around each candidate, the best first
+    """
+    chosen, steps = [], 0.0
+    for step, around in lengths.items():
+        steps += FEWEST_ROUNDS * fmean(around or [math.inf])
+        if steps > budget * (LARGEST_SHARE if len(chosen) < 2 else SHARE):
+            break
+        chosen.append(step)
+    return chosen[1:]
+
+
+def is_shown_better(leads: Sequence[float]) -> bool:
+    """Apply a one-sided paired t-test at about 5%. One lucky episode cannot pass it, however large its lead."""
+    if (rounds := len(leads)) < FEWEST_ROUNDS:
+        return False
+    quantile = 1.65 + 2.5 / (rounds - 1)  # within 7% of Student's
+    return fmean(leads) > quantile * stdev(leads) / math.sqrt(rounds)

@@ -1,6 +1,8 @@
 """How a trained agent does on the task's own reward."""
 
 import os
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,11 +11,10 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
-from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
+from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_bool, check_integer
-from sb3_explore.experiments.algorithms import ALGORITHMS
 from sb3_explore.experiments.environments import make_envs
 from sb3_explore.experiments.runs.agents import SavedAgent, reading
 from sb3_explore.experiments.runs.build import normalized, torch_threads
@@ -70,17 +71,15 @@ def evaluate_run(
         deterministic = settings.traits.deterministic
     deterministic = check_bool("deterministic", deterministic)
     files = folder.last if check_bool("last", last) or not folder.best.model.exists() else folder.best
-    venv = make_envs(settings, n_envs=1)
-    with reading(files.model):
+    with closing(evaluation_envs(settings, 1)) as venv, reading(files.model):
         model = SavedAgent.read(files, settings).load(settings, venv)
-    venv.close()
     if film is not None:
         model.set_random_seed(derive_seed(seed, stream=1))
         play(model, _filmed(settings, film), 1, seed, deterministic)
         film.save()
     model.set_random_seed(derive_seed(seed, stream=1))  # for the sampled actions
     returns, lengths = play(model, settings, episodes, seed, deterministic)
-    return Evaluation(returns, lengths, files.model, _describe_acting(model, settings.algorithm, deterministic))
+    return Evaluation(returns, lengths, files.model, _describe_acting(model, settings, deterministic))
 
 
 def _filmed(settings: Settings, film: Film) -> Settings:
@@ -92,10 +91,10 @@ def _filmed(settings: Settings, film: Film) -> Settings:
     return replace(settings, env_kwargs=env_kwargs, wrappers=wrappers, vec_env="dummy")
 
 
-def _describe_acting(model: Any, algorithm: str, deterministic: bool) -> str:
-    if not deterministic and ALGORITHMS[algorithm].epsilon_greedy:
+def _describe_acting(model: Any, settings: Settings, deterministic: bool) -> str:
+    if not deterministic and settings.traits.epsilon_greedy:
         return f"acted epsilon-greedily, with epsilon {model.exploration_rate:.3g}"
-    return "acted greedily" if deterministic or ALGORITHMS[algorithm].deterministic else "sampled its actions"
+    return "acted greedily" if deterministic or settings.traits.deterministic else "sampled its actions"
 
 
 def play(
@@ -104,21 +103,40 @@ def play(
     """Like :func:`evaluate`, for a model in memory. The episodes start from seeds that no training run uses."""
     longest = max((int(episode["l"]) for episode in model.ep_info_buffer or ()), default=0)
     step_limit = max(STEP_LIMIT, _LIMIT_OVER_LONGEST_EPISODE * longest)
+    with closing(evaluation_envs(settings, episodes, step_limit)) as venv:
+        if (trained := model.get_vec_normalize_env()) is not None:
+            venv = normalized(venv)
+            sync_envs_normalization(trained, venv)
+        venv.seed(derive_seed(seed, stream=1))
+        return play_in(model, venv, settings, episodes, deterministic)
+
+
+def evaluation_envs(settings: Settings, episodes: int, step_limit: int | None = None) -> VecEnv:
+    """Return no more copies of the task than the run had in one process. A simulator may allow no more."""
     if settings.vec_env == "subprocess":  # starting the processes would take longer than the episodes
-        settings = replace(settings, vec_env="dummy")
-    venv: VecEnv = make_envs(settings, step_limit, n_envs=min(episodes, _PARALLEL_EPISODES))
-    if (trained := model.get_vec_normalize_env()) is not None:
-        venv = normalized(venv, training=False)
-        sync_envs_normalization(trained, venv)
-    venv.seed(derive_seed(seed, stream=1))
+        settings = replace(settings, vec_env="dummy", n_envs=1)
+    return make_envs(settings, step_limit, n_envs=min(episodes, settings.n_envs, _PARALLEL_EPISODES))
+
+
+def play_in(
+    model: BaseAlgorithm,
+    venv: Any,
+    settings: Settings,
+    episodes: int,
+    deterministic: bool | None = None,
+    on_step: Callable[..., None] | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the return and the length of each episode. Any ``VecNormalize`` in ``venv`` is frozen."""
+    if (normalizer := unwrap_vec_normalize(venv)) is not None:
+        normalizer.training = False
+    deterministic = settings.traits.deterministic if deterministic is None else deterministic
     play_episodes: Any = evaluate_policy
     if settings.traits.uses_masks and venv.has_attr("action_masks"):
         from sb3_contrib.common.maskable.evaluation import evaluate_policy as play_episodes
     agent = _WithFreshNoise(model, settings) if model.use_sde and not deterministic else model
     with torch_threads(settings, venv):
-        returns, lengths = play_episodes(agent, venv, episodes, deterministic, return_episode_rewards=True)
-    venv.close()
-    return np.array(returns), np.array(lengths)
+        played = play_episodes(agent, venv, episodes, deterministic, callback=on_step, return_episode_rewards=True)
+    return np.array(played[0]), np.array(played[1])
 
 
 class _WithFreshNoise:

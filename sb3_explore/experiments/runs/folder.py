@@ -19,6 +19,7 @@ from sb3_explore.files import check_format_version, naming, replacing
 
 #: Since 2, the checkpoint of an unfinished run keeps its replay in files beside it.
 FORMAT_VERSION = 2
+_CANDIDATE = "checkpoint-agent-"
 _COLUMNS = ("episode", "return", "length", "timesteps")
 
 
@@ -74,6 +75,14 @@ class RunFolder:
         self.last = AgentFiles(self.model, self.path / "vecnormalize.pkl")
         self.best = AgentFiles(self.path / "best_model.zip", self.path / "best_vecnormalize.pkl")
         self.checkpoint = self.path / "checkpoint.zip"
+
+    def candidate(self, timesteps: int) -> AgentFiles:
+        """Return where an unfinished run keeps its agent of that step, which may turn out to be the best."""
+        return AgentFiles(*(self.path / f"{_CANDIDATE}{timesteps}{suffix}" for suffix in (".zip", ".pkl")))
+
+    def find_candidates(self) -> list[AgentFiles]:
+        steps = (path.stem.removeprefix(_CANDIDATE) for path in self.path.glob(f"{_CANDIDATE}*.zip"))
+        return [self.candidate(int(step)) for step in steps if step.isdecimal()]
 
     def locked(self, wait: float = 0) -> AbstractContextManager[None]:
         return locked(self.path, wait)
@@ -199,6 +208,8 @@ class EpisodeWriter:
 
     def catch_up(self) -> None:
         board = self._board
+        if self._bytes and self._rows == len(board):
+            return
         data = "".join(
             f"{index + 1},{board.returns[index]!r},{board.lengths[index]},{board.timesteps[index]}\n"
             for index in range(self._rows, len(board))

@@ -1,6 +1,7 @@
 """Training a run's model for its budget. Every run and every trial of a study does it here."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from stable_baselines3 import HerReplayBuffer
@@ -48,7 +49,8 @@ class Learner:
         self.model = model or make_model(settings)
         assert self.model.env is not None
         self.env = self.model.env
-        with refusing_bad_settings(settings), torch_threads(settings, self.env):
+        with ExitStack() as stack, refusing_bad_settings(settings), torch_threads(settings, self.env):
+            stack.callback(self.env.close)
             self._bonus_callback = make_bonus_callback(settings)
             if self._bonus_callback is not None:
                 self._bonus_callback.connect(self.model)
@@ -56,12 +58,17 @@ class Learner:
                 vars(model).update(without(bonus_keywords(settings), ("bonus", "bonus_kwargs")))
             if model is None and settings.init is not None:
                 start_from(self.model, settings)
+            self._stack = stack.pop_all()
 
     def __enter__(self) -> "Learner":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.env.close()
+        self.close()
+
+    def close(self) -> None:
+        """Close the environments, unless that has been done."""
+        self._stack.close()
 
     @property
     def bonus(self) -> Bonus | None:

@@ -9,6 +9,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from tqdm import tqdm
 
+from sb3_explore.experiments.output import format_number
 from sb3_explore.experiments.runs.learning import share_spent
 from sb3_explore.experiments.runs.scores import Scoreboard
 from sb3_explore.experiments.settings import Settings
@@ -24,7 +25,7 @@ class ProgressBar(BaseCallback):
         super().__init__()
         self._settings, self._board = settings, board
         self._bar: Any = None
-        self._shown = -1
+        self._due = 0.0
 
     def _done(self) -> int:
         return len(self._board) if self._settings.episodes else self.num_timesteps
@@ -32,20 +33,23 @@ class ProgressBar(BaseCallback):
     def _on_training_start(self) -> None:
         settings = self._settings
         unit = " episodes" if settings.episodes else " steps"
-        self._bar = tqdm(total=settings.budget, initial=self._done(), unit=unit, mininterval=0.5)
+        self._bar = tqdm(total=settings.budget, initial=self._done(), unit=unit, miniters=0)
 
     def _on_step(self) -> bool:
-        board = self._board
-        if len(board) > self._shown or self.n_calls % 256 == 0:
-            self._shown = len(board)
-            if len(board):
-                length = "" if board.target_length is None else f", length {board.mean_length:.1f}"
-                self._bar.set_postfix_str(f"running average {board.mean_return:.4g}{length}", refresh=False)
-            self._bar.update(min(self._done(), self._bar.total) - self._bar.n)
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + _SECONDS_BETWEEN_REPORTS
+            self._show()
         return True
+
+    def _show(self) -> None:
+        if len(board := self._board):
+            length = "" if board.target_length is None else f", length {board.mean_length:.1f}"
+            self._bar.set_postfix_str(f"running average {format_number(board.mean_return)}{length}", refresh=False)
+        self._bar.update(min(self._done(), self._bar.total) - self._bar.n)
 
     def close(self) -> None:
         if self._bar is not None:
+            self._show()
             self._bar.close()
 
 

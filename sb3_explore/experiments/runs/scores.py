@@ -84,10 +84,13 @@ class Scoreboard:
     def mean_length(self) -> float:
         return sum(self.lengths[-WINDOW:]) / min(len(self), WINDOW)
 
+    def score(self, episode_return: float, length: int) -> float:
+        """Return what an episode is judged by, the higher the better: its return, or minus its length."""
+        return episode_return if self.target_length is None else -length
+
     @property
     def episode_scores(self) -> Sequence[float]:
-        """What each episode is judged by, the higher the better: its return, or minus its length."""
-        return self.returns if self.target_length is None else [-length for length in self.lengths]
+        return list(map(self.score, self.returns, self.lengths))
 
     @property
     def best_score(self) -> float | None:

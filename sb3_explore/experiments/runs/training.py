@@ -1,6 +1,7 @@
 """One run, written to its folder as it goes."""
 
 import os
+import time
 from collections.abc import Callable, Container
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -12,7 +13,7 @@ from sb3_explore.experiments.environments import NonFiniteStep
 from sb3_explore.experiments.figures.callback import FigureCallback
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.runs.agents import SavedAgent
-from sb3_explore.experiments.runs.best import BestAgent
+from sb3_explore.experiments.runs.best import Candidates, Judge
 from sb3_explore.experiments.runs.checkpoint import CheckpointSchedule, load_checkpoint, save_checkpoint
 from sb3_explore.experiments.runs.folder import EpisodeWriter, RunFolder
 from sb3_explore.experiments.runs.interrupts import Interrupted, deferring_signals, raise_if_stop_requested
@@ -27,6 +28,7 @@ from sb3_explore.experiments.settings.tables import Table, differences, without,
 from sb3_explore.files import remove_drafts
 
 _STEPS_TO_SCORE = 256
+_SECONDS_BETWEEN_ROWS = 0.1
 
 
 def train(
@@ -34,7 +36,7 @@ def train(
     out: str | os.PathLike[str],
     resume: bool = False,
     progress_bar: bool = False,
-    figure_freq: int = 100,
+    figure_freq: int | None = None,
     on_progress: Callable[[float], None] | None = None,
 ) -> dict[str, Any]:
     """Run ``settings`` into the folder ``out``, and return its summary.
@@ -42,7 +44,8 @@ def train(
     After an exception it saves what is sound. On Ctrl-C, SIGTERM or SIGHUP it saves and raises ``KeyboardInterrupt``.
 
     :param resume: go on from the folder's last checkpoint
-    :param figure_freq: save the figures every so many episodes, and at the end
+    :param figure_freq: save the figures every so many episodes, and at the end. If left out, that is every 100, or
+        more seldom where drawing would slow the run.
     :param on_progress: is called a few times a second, with the share of the budget that is spent
     """
     folder = RunFolder(out)
@@ -71,14 +74,21 @@ def train(
             stack.enter_context(folder.claimed(figures.paths))
         keeper = _Keeper(folder, learner, board, figures)
         remove_drafts(folder.path)
-        if is_finished(settings, board, learner.model.num_timesteps):
-            figures.save()
-        else:
-            note_budget(keeper.earlier_budgets, stored, config, learner.model.num_timesteps)
-            write_table(folder.config, config)
-            reports = None if on_progress is None else ProgressReports(settings, board, on_progress)
-            _learn(learner, board, figures, keeper, ProgressBar(settings, board) if progress_bar else None, reports)
-        keeper.save(is_last=True, is_whole=True)
+        try:
+            if is_finished(settings, board, learner.model.num_timesteps):
+                figures.save()
+            else:
+                note_budget(keeper.earlier_budgets, stored, config, learner.model.num_timesteps)
+                write_table(folder.config, config)
+                reports = None if on_progress is None else ProgressReports(settings, board, on_progress)
+                _learn(learner, board, figures, keeper, ProgressBar(settings, board) if progress_bar else None, reports)
+            keeper.save(is_last=True, is_whole=True)
+        except FloatingPointError as error:
+            if not isinstance(error, NonFiniteStep):
+                with warning_on_failure("Saving"):
+                    keeper.keep_best(is_finished=False)
+            raise
+        keeper.keep_best(is_finished=True)
         return folder.read_summary()
 
 
@@ -115,9 +125,7 @@ def _learn(
         is_spoilt = isinstance(error, FloatingPointError) and not isinstance(error, NonFiniteStep)
         is_bad_input = isinstance(error, UsageError) and not len(board)
         with warning_on_failure("Saving"):
-            if is_spoilt:
-                keeper.save_best()
-            elif learner.model.num_timesteps > started_at and not is_bad_input:
+            if learner.model.num_timesteps > started_at and not (is_spoilt or is_bad_input):
                 keeper.save(is_last=True)
         if len(board) or keeper.has_checkpoint:
             figures.save()
@@ -138,12 +146,12 @@ class _Keeper(BaseCallback):
         self.init_callback(learner.model)
         self._folder, self._learner, self._board, self._figures = folder, learner, board, figures
         self.earlier_budgets = folder.read_earlier_budgets()
-        self._best = BestAgent(folder.best, board, self._snapshot, learner.settings.traits.epsilon_greedy)
+        self._candidates = Candidates(folder, learner.settings, board)
         self._buffer = getattr(self.model, "replay_buffer", None)
         self._parts = ReplayParts(folder.path, self._buffer)
         self._schedule = CheckpointSchedule(len(board), self.model.num_timesteps)
         self._episodes = EpisodeWriter(folder.episodes, board)
-        self._episodes_seen = -1
+        self._episodes_due = 0.0
 
     @property
     def has_checkpoint(self) -> bool:
@@ -153,8 +161,8 @@ class _Keeper(BaseCallback):
         self._episodes.catch_up()
 
     def _on_step(self) -> bool:
-        if self._episodes_seen < len(self._board):
-            self._episodes_seen = len(self._board)
+        if (now := time.monotonic()) >= self._episodes_due:
+            self._episodes_due = now + _SECONDS_BETWEEN_ROWS
             with warning_on_failure("Saving", OSError):
                 self._episodes.catch_up()
         if self._schedule.is_overdue():
@@ -163,7 +171,7 @@ class _Keeper(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         # Between rollouts, the agent, its replay and its bonus have all seen the same steps.
-        self._best.update()
+        self._candidates.update(self.model.num_timesteps, self._snapshot)
         if self._schedule.is_due(len(self._board), self.model.num_timesteps):
             self._save_and_go_on()
 
@@ -177,10 +185,27 @@ class _Keeper(BaseCallback):
         require_sound(self.model, self._learner.bonus, steps and steps[:_STEPS_TO_SCORE])
         return SavedAgent.of(self.model)
 
-    def save_best(self) -> None:
-        """Write what is sound when the agent itself is not."""
+    def _stored_verdict(self) -> dict[str, Any] | None:
+        """Return what the summary says of the best agent, if that was judged at this very step."""
+        summary = self._folder.read_summary() if self._folder.summary.exists() else {}
+        is_current = summary.get("timesteps") == self.model.num_timesteps and self._folder.best.model.exists()
+        return summary.get("best_agent") if is_current else None
+
+    def keep_best(self, is_finished: bool) -> None:
+        """Close the environments, judge the candidates against the last saved agent, and write the winner."""
+        folder, settings = self._folder, self._learner.settings
         self._episodes.catch_up()
-        self._best.write(last=None)
+        if folder.summary.exists() and self._stored_verdict() is None:
+            self._figures.close()
+            self._learner.close()
+            judge = Judge(settings, self._board, SavedAgent.read(folder.last, settings))
+            with warning_on_failure("Judging the best agent"):
+                judge.judge(self._candidates)
+            judge.best.write(folder.best)
+            folder.write_summary(folder.read_summary() | {"best_agent": judge.report()})
+        if is_finished:
+            self._candidates.agents.clear()
+            self._candidates.write()
 
     def save(self, is_last: bool = False, is_whole: bool = False) -> None:
         """Write every file that fits, the most valuable first, and raise the first failure.
@@ -188,19 +213,15 @@ class _Keeper(BaseCallback):
         :param is_last: no more training follows
         :param is_whole: put all of replay into the checkpoint's one file. That takes longer than a signal allows.
         """
-        try:
-            folder, agent = self._folder, self._snapshot()
-        except FloatingPointError:
-            self.save_best()
-            raise
-        if is_last:
-            self._best.finish(agent)
+        folder, agent, verdict = self._folder, self._snapshot(), self._stored_verdict()
         settings, coverage = self._learner.settings, self._figures.count_cells()
         summary = summarise(settings, self._board, self.model.num_timesteps, coverage.cells, self.earlier_budgets)
+        summary["best_agent"] = verdict
         _do_each(
             lambda: agent.write(folder.last),
-            lambda: self._best.write(agent),
             self._episodes.catch_up,
+            self._candidates.write,  # one of them may have been the best agent until now
+            lambda: None if verdict else agent.write(folder.best),
             lambda: save_checkpoint(folder, agent, self._board, self._state(is_whole)),
             lambda: folder.write_coverage(coverage.history) if coverage.cells else None,
             # Without a checkpoint, a summary says that there are results which starting again would overwrite.

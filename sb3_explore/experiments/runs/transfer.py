@@ -1,7 +1,6 @@
 """Starting a new run from the weights and the bonus of another: the setting ``init``."""
 
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +11,15 @@ from stable_baselines3.common.vec_env import sync_envs_normalization
 from sb3_explore.attach.saving import goes_on_from, saved_state
 from sb3_explore.core.snapshots import restore
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.environments import make_envs
 from sb3_explore.experiments.runs.agents import SavedAgent, reading
 from sb3_explore.experiments.runs.folder import RunFolder
-from sb3_explore.experiments.settings import Settings
+from sb3_explore.experiments.settings import Settings, with_defaults
 from sb3_explore.experiments.settings.tables import NONE, Table, differences, without
 
 _NAMES = ("algorithm", "exploration", "env")
-_OF_THE_NETWORK = ("policy", "policy_kwargs", "normalize", "deep_exploration")
-_OF_THE_OBSERVATIONS = ("wrappers", "frame_stack")
+_OF_THE_NETWORK = ("policy", "policy_kwargs", "normalize", "use_sde", "deep_exploration", "prior_scale")
+_OF_THE_OBSERVATIONS = ("wrappers", "vec_wrappers", "frame_stack")
+_OF_THE_TASK = ("env_kwargs", "n_envs", "vec_env")
 
 
 def inherited_settings(given: Mapping[str, Any]) -> Table:
@@ -30,12 +29,13 @@ def inherited_settings(given: Mapping[str, Any]) -> Table:
     """
     source = Settings.resolve(RunFolder(str(given["init"])).read_config())
     names = {key: given.get(key, getattr(source, key)) for key in _NAMES}
-    # The general preset makes the environment, to see its spaces.
-    task = {"wrappers": source.wrappers} | ({"env_kwargs": source.env_kwargs} if names["env"] == source.env else {})
-    new = Settings.resolve(task, {key: given[key] for key in (*task, "env_kwargs", "preset") if key in given}, names)
+    # The preset follows these. A simulator may allow no more copies than that run made.
+    of_the_task = ("wrappers", *(_OF_THE_TASK if names["env"] == source.env else ()))
+    task = {key: getattr(source, key) for key in of_the_task}
+    new = Settings.resolve(task, {key: given[key] for key in (*task, *_OF_THE_TASK, "preset") if key in given}, names)
     keys = list(_OF_THE_OBSERVATIONS)
     if new.algorithm == source.algorithm:
-        keys += [*_OF_THE_NETWORK, "normalize_reward", "prior_scale"]
+        keys += [*_OF_THE_NETWORK, "normalize_reward", "sde_sample_freq"]
     if new.exploration == source.exploration:
         keys += ["bonus_coef", "bonus_kwargs"]
     if new.env == source.env:
@@ -59,13 +59,18 @@ def start_from(model: BaseAlgorithm, settings: Settings) -> None:
     # Another activation or input scale would take the weights without complaint, and compute something else.
     if changes := differences(_network(stored), _network(settings)):
         raise _mismatch(folder, "; ".join(changes[:3]))
-    with closing(make_envs(settings, n_envs=1)) as venv, reading(folder.model):
-        source = agent.load(stored, venv)
+    fresh, venv = model.get_vec_normalize_env(), model.get_env()
+    assert venv is not None
+    with reading(folder.model):
+        source = agent.load(stored, venv if fresh is None else fresh.venv)
+    try:
         model.policy.load_state_dict(source.policy.state_dict())
+    except RuntimeError as error:
+        raise _mismatch(folder, f"its network is another: {str(error).splitlines()[-1].strip().rstrip('.')}") from error
     if getattr(source, "normalize_reward", False) and getattr(model, "normalize_reward", False):
         # The critics' units. With no rows behind them, they give way to the new task's at once.
         vars(model)["reward_moments"] = replace(vars(source)["reward_moments"], rows=0)
-    if (trained := source.get_vec_normalize_env()) and (fresh := model.get_vec_normalize_env()):
+    if (trained := source.get_vec_normalize_env()) and fresh:
         sync_envs_normalization(trained, fresh)
     if stored.exploration == settings.exploration != NONE and not _copy_bonus(source, model):
         changes = differences({"bonus_kwargs": stored.bonus_kwargs}, {"bonus_kwargs": settings.bonus_kwargs})
@@ -74,9 +79,10 @@ def start_from(model: BaseAlgorithm, settings: Settings) -> None:
 
 
 def _network(settings: Settings) -> Table:
-    table = settings.to_table()
+    table = with_defaults(settings.to_table())
     layers = without(table.get("policy_kwargs", {}), ("optimizer_class", "optimizer_kwargs"))
-    return {key: table.get(key) or NONE for key in _OF_THE_NETWORK} | {"policy_kwargs": layers}
+    keys = _OF_THE_NETWORK if table.get("deep_exploration") else set(_OF_THE_NETWORK) - {"prior_scale"}
+    return {key: table.get(key, NONE) for key in sorted(keys)} | {"policy_kwargs": layers}
 
 
 def _copy_bonus(source: Any, model: Any) -> bool:
