@@ -1,4 +1,4 @@
-"""Compare runs in one figure, with a band over the seeds of each experiment."""
+"""Compare runs in one figure, with panels for each task and a band over the seeds of each experiment."""
 
 import argparse
 from pathlib import Path
@@ -12,10 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_explore.experiments.figures.comparison import compare
+    from sb3_explore.experiments.comparing.curves import plot_runs
 
     out = args.out / "comparison.png" if args.out.is_dir() or not args.out.suffix else args.out
-    for name, boards in compare(args.folders, out).items():
+    experiments = plot_runs(args.folders, out)
+    has_one_task = len({each.task for each in experiments}) == 1
+    for task, label, boards, *_ in experiments:
+        name = label if has_one_task else f"{label} on {task}"
         solved = ", ".join(str(board.solved_at or "never") for board in boards)
         has_target = boards[0].target_score is not None
         print(f"{name}: solved at episode {solved}" if has_target else f"{name}: {len(boards)} run(s)")

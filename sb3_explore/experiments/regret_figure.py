@@ -7,10 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from sb3_explore.experiments.figures.bands import draw_band, name_entries
 from sb3_explore.files import replacing
-
-MAX_POINTS = 1_000  # more than a panel has pixels
-COLOURS = 10  # in matplotlib's cycle; further curves repeat them in another line style
 
 
 def draw_regret(axes: Axes, regrets: Mapping[str, np.ndarray], title: str, *, log: bool = False) -> None:
@@ -21,19 +19,14 @@ def draw_regret(axes: Axes, regrets: Mapping[str, np.ndarray], title: str, *, lo
     lines = []
     for index, runs in enumerate(regrets.values()):
         totals = np.pad(runs.cumsum(axis=1), [(0, 0), (1, 0)])
-        episodes = np.unique(np.linspace(0, runs.shape[1], MAX_POINTS).round().astype(int))
-        best, median, worst = np.quantile(totals[:, episodes], [0, 0.5, 1], axis=0)
-        style = ["-", "--", ":"][index // COLOURS % 3]
-        lines += axes.plot(episodes, median, style, color=f"C{index}")
-        axes.fill_between(episodes, best, worst, color=f"C{index}", alpha=0.15, linewidth=0)
+        lines.append(draw_band(axes, index, [np.array([range(len(total)), total]) for total in totals], percentile=0))
     if log:
         axes.set_yscale("symlog", linthresh=1, linscale=0.3)
     axes.set(xlabel="Episode", ylabel="Cumulative regret", ylim=(0, None), xmargin=0)
     axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
     legend = axes.legend(lines, [""] * len(lines), loc="upper center", bbox_to_anchor=(0.5, -0.15), frameon=False)
-    for text, label in zip(legend.get_texts(), regrets, strict=True):
-        text.set(text=label, parse_math=False)
+    name_entries(legend, regrets)
 
 
 def save_regret_figure(

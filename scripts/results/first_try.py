@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from results.cells import table
 from results.runs import ROOT, read_runs
 from sb3_explore.experiments.comparing.packing import PackedRun
-from sb3_explore.experiments.figures.comparison import draw_band
+from sb3_explore.experiments.figures.bands import draw_band
 from sb3_explore.experiments.runs.scores import mean_so_far
 from sb3_explore.experiments.settings.tables import read_table
 

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from results.cells import each, middle, quantile, spell, spent, table
 from results.runs import ROOT, read_runs
 from sb3_explore.experiments.comparing.packing import PackedRun
-from sb3_explore.experiments.figures.comparison import draw_curves
+from sb3_explore.experiments.figures.bands import Curves, draw_averages
 
 STUDY = "mountain_car"
 BONUSES = {"none": "no bonus", "tabular": "counts", "rnd": "RND"}
@@ -64,7 +64,10 @@ def draw_task(comparison: str, file_name: str) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     for axes, algorithm in zip(figure.subplots(1, 2, sharey=True), ALGORITHMS, strict=True):
         arms = {bonus: read_runs(STUDY, comparison, algorithm=algorithm, exploration=x) for x, bonus in BONUSES.items()}
-        draw_curves(axes, {bonus: [run.board for run in runs] for bonus, runs in arms.items()})
+        curves = [
+            Curves("", f"{bonus} ({len(runs)} seeds)", [x.board for x in runs], []) for bonus, runs in arms.items()
+        ]
+        draw_averages(axes, dict(enumerate(curves)), of_lengths=comparison == "sparse")
         axes.set(title=algorithm, xscale="log", xlim=(10, None))
         free_corner = (
             {"DQN": "upper right", "PPO": "lower left"}[algorithm] if comparison == "sparse" else "lower right"

@@ -16,7 +16,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import BonusCallback, BonusWrapper, CountBonus, FigureCallback, Transitions, UsageError
-from sb3_explore.experiments.figures.comparison import compare, draw_curves, find_runs, group_runs
+from sb3_explore.experiments.comparing.curves import find_runs, group_runs, plot_runs
 from sb3_explore.experiments.figures.live import LiveFigure
 from sb3_explore.experiments.figures.returns import ReturnFigure
 from sb3_explore.experiments.figures.visits import VisitMap
@@ -168,35 +168,73 @@ def write_run(folder, returns, **config):
     (folder / "episodes.csv").write_text("".join(["episode,return,length,timesteps\n", *rows]))
 
 
-def test_runs_are_grouped_by_experiment_with_a_band_over_seeds(tmp_path):
+@pytest.fixture
+def drawn(monkeypatch):
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(
+        Figure, "savefig", lambda figure, *args, **kw: figures.append(figure) or save(figure, *args, **kw)
+    )
+    return figures
+
+
+def test_each_task_has_its_own_panel_and_an_experiment_one_colour(tmp_path, drawn):
+    write_run(tmp_path / "a", [-1, -3], exploration="none")
+    write_run(tmp_path / "b", [-5, -7])
+    for size in (4, 8):
+        write_run(tmp_path / f"sea{size}", [size] * 2, env="Sea-v0", **{"env_kwargs.size": size})
+    experiments = plot_runs([tmp_path], tmp_path / "all.png")
+    assert [(each.task, each.label) for each in experiments] == [
+        ("MountainCar-v0", "DQN, none"),
+        ("MountainCar-v0", "DQN, rnd"),
+        ("Sea-v0, env_kwargs.size=4", "DQN, rnd"),
+        ("Sea-v0, env_kwargs.size=8", "DQN, rnd"),
+    ]
+    lines = [line for axes in drawn[0].axes for line in axes.lines if line.get_label() == "DQN, rnd"]
+    assert [(line.get_ydata().tolist(), line.get_color()) for line in lines] == [
+        ([-5, -6], "C1"),
+        ([4, 4], "C1"),
+        ([8, 8], "C1"),
+    ]
+    assert len({line.axes for line in lines}) == 3
+
+
+def test_the_start_of_a_run_is_not_another_seed(tmp_path):
+    for name, returns in {"short": [1], "long": [1, 2], "unlike": [3]}.items():
+        write_run(tmp_path / name, returns, algorithm="PPO", exploration="none", seed=0, episodes=len(returns))
+    (experiment,) = group_runs(find_runs([tmp_path]))
+    assert [board.returns for board in experiment.boards] == [[1, 2], [3]]
+
+
+def test_runs_are_grouped_by_experiment_with_a_band_over_seeds(tmp_path, drawn):
     for seed, value in enumerate([-100, -120, -180]):
-        write_run(tmp_path / f"rnd/{seed}", [value] * (150 + seed), seed=seed, gamma=0.9)
+        write_run(tmp_path / f"a/{seed}", [value] * (150 + seed), seed=seed, gamma=0.9)
     write_run(tmp_path / "odd", [-150] * 5, gamma="$^{$")
     write_run(tmp_path / "none", [], exploration="none")
-    experiments = compare([tmp_path, tmp_path / "odd"], tmp_path / "all.png")
+    experiments = plot_runs([tmp_path, tmp_path / "odd"], tmp_path / "all.png")
 
-    assert {name: len(runs) for name, runs in experiments.items()} == {
+    assert {each.label: len(each.boards) for each in experiments} == {
         "DQN, none": 1,
         "DQN, rnd, gamma=$^{$": 1,
         "DQN, rnd, gamma=0.9": 3,
     }
-    axes = Figure().add_subplot()
-    draw_curves(axes, {"three": experiments["DQN, rnd, gamma=0.9"]})
+    (axes,) = drawn[0].axes
     assert axes.lines[0].get_ydata().tolist() == [-120] * 150
     assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {-150, -110}
     with pytest.raises(UsageError, match="holds no run"):
-        compare([tmp_path / "nowhere"], tmp_path / "all.png")
+        plot_runs([tmp_path / "nowhere"], tmp_path / "all.png")
 
 
 @pytest.mark.parametrize(
     ("config", "curves"),
     [
-        ({"algorithm": "PPO"}, 1),
-        ({"algorithm": "PPO", "learning_rate.start": 0.1, "learning_rate.end": 0}, 2),
+        ({"algorithm": "PPO"}, 2),  # the automatic scale falls over the budget
+        ({"algorithm": "PPO", "exploration": "none"}, 1),
+        ({"algorithm": "PPO", "bonus_coef": 0.1}, 1),
+        ({"algorithm": "PPO", "bonus_coef": 1, "learning_rate.start": 0.1, "learning_rate.end": 0}, 2),
         ({"algorithm": "SAC", "bonus_coef.start": 1, "bonus_coef.end": 0}, 2),
-        ({"algorithm": "DQN"}, 2),  # its ε falls over a share of the budget
-        ({"algorithm": "QRDQN"}, 2),
-        ({"algorithm": "DQN", "exploration_initial_eps": 0.05}, 1),
+        ({"algorithm": "DQN", "bonus_coef": 1}, 2),  # its ε falls over a share of the budget
+        ({"algorithm": "QRDQN", "bonus_coef": 1}, 2),
+        ({"algorithm": "DQN", "bonus_coef": 1, "exploration_initial_eps": 0.05}, 1),
     ],
 )
 def test_budgets_are_told_apart_where_a_schedule_follows_them(tmp_path, config, curves):

@@ -1,77 +1,103 @@
-"""A comparison's figure: for each task, the return and beside it the coverage, with bands over the seeds."""
+"""What ``sb3-explore plot`` draws: it finds stored runs, and tells which are seeds of one experiment."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeAlias
 
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.backend_bases import FigureCanvasBase
 
-from sb3_explore.experiments.figures.comparison import draw_band, draw_coverage, draw_legend
-from sb3_explore.experiments.figures.returns import draw_target, label_steps
-from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard, mean_so_far
-from sb3_explore.experiments.settings import Settings
-from sb3_explore.files import replacing
+from sb3_explore.errors import UsageError
+from sb3_explore.experiments.algorithms import ALGORITHMS, algorithm_name
+from sb3_explore.experiments.comparing.packing import EPISODES, PackedRun, unpack
+from sb3_explore.experiments.figures.bands import Curves, save_curves
+from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, with_defaults
+from sb3_explore.experiments.settings.tables import NONE, Table, flatten, without
 
-_LEGEND_CHARACTERS, _HANDLE_CHARACTERS = 120, 10
+Run: TypeAlias = RunFolder | PackedRun
 
-
-class Curves(NamedTuple):
-    """The finished runs of one experiment."""
-
-    settings: Settings
-    boards: list[Scoreboard]
-    coverage: list[list[tuple[int, int]]]
-
-    @property
-    def label(self) -> str:
-        return f"{self.settings.algorithm}, {self.settings.exploration}"
+# Runs that differ only in these are seeds of one experiment.
+_NOT_THE_EXPERIMENT = (*NOT_OF_LEARNING, "seed", "figure", "figure_dimensions", "tensorboard_log")
 
 
-def save_curves(experiments: Sequence[Curves], path: Path) -> None:
-    tasks = list(dict.fromkeys(each.settings.env for each in experiments))
-    labels = list(dict.fromkeys(each.label for each in experiments))
-    columns = max(_LEGEND_CHARACTERS // (max(map(len, labels)) + _HANDLE_CHARACTERS), 1)
-    figure = Figure(figsize=(11, 3.6 * len(tasks) + 0.5 + 0.25 * (len(labels) // columns)), layout="constrained")
-    for task, row in zip(tasks, figure.subfigures(len(tasks), squeeze=False)[:, 0], strict=True):
-        # By the place in the legend, so that an experiment has one colour in every task.
-        shown = {labels.index(each.label): each for each in experiments if each.settings.env == task}
-        has_length = any(each.settings.target_length is not None for each in shown.values())
-        panels = row.subplots(1, 2 + has_length)
-        row.suptitle(task, parse_math=False)
-        _draw_averages(panels[0], shown, "return", lambda board: (board.returns, board.target_return))
-        if has_length:
-            _draw_averages(panels[1], shown, "episode length", lambda board: (board.lengths, board.target_length))
-        draw_coverage(panels[-1], [shown[index].coverage if index in shown else [] for index in range(len(labels))])
-    draw_legend(figure, columns, title="median and interquartile range over seeds")
-    with replacing(path) as draft:
-        figure.savefig(draft, dpi=100)
+def plot_runs(paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) -> list[Curves]:
+    """Draw the runs in and beneath ``paths`` to the file ``out``, and return them by experiment."""
+    # PGF is source for TeX, and needs it installed.
+    if Path(out).suffix.lower().lstrip(".") not in FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}:
+        raise UsageError(f"{out} must be a picture's file name, such as comparison.png.")
+    experiments = group_runs(find_runs(paths))
+    save_curves(experiments, out)
+    return experiments
 
 
-def _draw_averages(
-    axes: Axes,
-    experiments: dict[int, Curves],
-    name: str,
-    values_and_target: Callable[[Scoreboard], tuple[Sequence[float], float | None]],
-) -> None:
-    """Draw running averages along the budget's own unit, on which all runs end together."""
-    by_episode = all(each.settings.episodes for each in experiments.values())
-    targets = set()
-    for index, each in experiments.items():
-        curves = []
-        for board, history in zip(each.boards, each.coverage, strict=True):
-            values, target = values_and_target(board)
-            targets.add(target)
-            if values and by_episode:
-                curves.append(np.array([range(1, len(board) + 1), mean_so_far(values)]))
-            elif values:
-                # The last average holds until the run's last step, so that the band does not fray at its end.
-                averages, end = mean_so_far(values), history[-1][0] if history else board.timesteps[-1]
-                curves.append(np.array([[*board.timesteps, end], [*averages, averages[-1]]]))
-        draw_band(axes, index, curves, each.label)
-    if len(targets) == 1:
-        draw_target(axes, targets.pop(), label="target")
-    axes.set(xlabel="episode", ylabel=f"{name}, mean of the last {WINDOW}")
-    if not by_episode:
-        label_steps(axes)
+def find_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
+    found: dict[Path, Sequence[Run]] = {}
+    for path in paths:
+        folders, packs = (sorted(file.parent for file in Path(path).rglob(name)) for name in ("episodes.csv", EPISODES))
+        if not folders + packs:
+            raise UsageError(f"{path} holds no run: there is no episodes.csv in or beneath it.")
+        found |= {folder.resolve(): [RunFolder(folder)] for folder in folders}
+        found |= {folder.resolve(): unpack(folder) for folder in packs}
+    return [run for runs in found.values() for run in runs]
+
+
+def group_runs(runs: Sequence[Run]) -> list[Curves]:
+    """Name each task and each experiment, with whatever settings tell it from its namesakes."""
+    configs = [_experiment(run) for run in runs]
+    of_tasks = [{key: value for key, value in config.items() if key.startswith("env_kwargs.")} for config in configs]
+    tasks = _tell_apart([config["env"] for config in configs], of_tasks)
+    names = [
+        f"{task}\n{config['algorithm']}, {config['exploration']}" for task, config in zip(tasks, configs, strict=True)
+    ]
+    groups = defaultdict(list)
+    for run, task, name in zip(runs, tasks, _tell_apart(names, configs), strict=True):
+        groups[task, name.removeprefix(f"{task}\n")].append(run)
+    return [_read_curves(task, label, seeds) for (task, label), seeds in groups.items()]
+
+
+def _tell_apart(names: Sequence[str], configs: Sequence[Mapping[str, str]]) -> list[str]:
+    longer = []
+    for name, config in zip(names, configs, strict=True):
+        namesakes = [other for other, other_name in zip(configs, names, strict=True) if other_name == name]
+        telling = [f"{k}={v}" for k, v in config.items() if any(other.get(k) != v for other in namesakes)]
+        longer.append(", ".join([name, *telling]))
+    return longer
+
+
+def _read_curves(task: str, label: str, runs: Sequence[Run]) -> Curves:
+    """Leave out a run that is only the start of another with its seed, which would count that seed twice."""
+    seeds, boards = [run.read_config().get("seed") for run in runs], [run.read_episodes() for run in runs]
+    kept: list[int] = []
+    for index in sorted(range(len(runs)), key=lambda index: len(boards[index]), reverse=True):
+        starts = [boards[other].returns[: len(boards[index])] for other in kept if seeds[other] == seeds[index]]
+        if boards[index].returns not in starts:
+            kept.append(index)
+    kept.sort()
+    by_steps = any("timesteps" in run.read_config() for run in runs)
+    return Curves(task, label, [boards[i] for i in kept], [runs[i].read_coverage() for i in kept], by_steps)
+
+
+def _experiment(run: Run) -> dict[str, str]:
+    """Return, as text by dotted name, all that decides what a run learns apart from its seed."""
+    config = without(dict(flatten(with_defaults(run.read_config()))), _NOT_THE_EXPERIMENT)
+    if not _has_schedule(config):
+        # A shorter run is then the start of a longer one.
+        config = without(config, BUDGETS)
+    elif earlier := run.read_earlier_budgets():
+        config["resumed from"] = " and ".join(f"{count} {unit}" for budget in earlier for unit, count in budget.items())
+    return {
+        name: str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+        for name, value in config.items()
+    }
+
+
+def _has_schedule(config: Table) -> bool:
+    """Tell whether anything changes with the share of the budget that is spent."""
+    if config["exploration"] != NONE and config.get("bonus_coef") == "auto":
+        return True
+    ends = [(name, f"{name.removesuffix('start')}end") for name in config if name.endswith(".start")]
+    if ALGORITHMS[algorithm_name(config["algorithm"])].epsilon_greedy:
+        ends.append(("exploration_initial_eps", "exploration_final_eps"))
+    return any(config[start] != config.get(end) for start, end in ends)

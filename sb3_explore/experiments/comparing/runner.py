@@ -8,10 +8,10 @@ from typing import Any
 
 from sb3_explore.errors import UsageError, check_integer
 from sb3_explore.experiments.comparing.cluster import connect, recall_runs, run_on_cluster
-from sb3_explore.experiments.comparing.curves import Curves, save_curves
 from sb3_explore.experiments.comparing.jobs import Outcomes, run_locally
 from sb3_explore.experiments.comparing.plan import Experiment, Job, plan
 from sb3_explore.experiments.comparing.results import Comparison, RunResult, score
+from sb3_explore.experiments.figures.bands import Curves, save_curves
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.processes import MAX_WORKERS
 from sb3_explore.experiments.runs.folder import RunFolder, locked
@@ -112,7 +112,9 @@ def _collect(outcomes: Outcomes, bar: RunsBar) -> dict[Path, str]:
 def _report(experiments: Sequence[Experiment], errors: Mapping[Path, str], folder: Path) -> Comparison:
     runs, curves = [], []
     for experiment in experiments:
-        curves.append(Curves(experiment.settings, [], []))
+        settings = experiment.settings
+        label = f"{settings.algorithm}, {settings.exploration}"
+        curves.append(Curves(settings.env, label, [], [], by_steps=not settings.episodes))
         for seed in experiment.seeds:
             run = experiment.folder(seed)
             outcome = errors.get(run.path.absolute()) or run.read_episodes()

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
+from sb3_explore.experiments.figures.bands import draw_target, label_coverage
 from sb3_explore.experiments.figures.live import LiveFigure
 from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard, running_average
 
@@ -18,28 +18,11 @@ if TYPE_CHECKING:  # it loads torch, which plotting does without
 _COLUMNS, _ROWS = 200, 100
 
 
-def judged_values(board: Scoreboard) -> tuple[str, Sequence[float], float | None]:
+def _judged_values(board: Scoreboard) -> tuple[str, Sequence[float], float | None]:
     """Return what a run is judged by: its name, its value in each episode, and its target."""
     if board.target_length is not None:
         return "episode length", board.lengths, board.target_length
     return "return", board.returns, board.target_return
-
-
-def draw_target(axes: Axes, target: float | None, label: str | None = None) -> None:
-    if target is not None:
-        label = label or f"target {target:g}".replace("-", "−")
-        axes.axhline(target, color="0.25", linestyle="--", linewidth=1, label=label)
-
-
-def label_steps(axes: Axes) -> None:
-    axes.set_xlabel("steps")
-    axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5, integer=True, steps=[1, 2, 5]))
-
-
-def label_coverage(axes: Axes) -> None:
-    label_steps(axes)
-    axes.set_ylabel("coverage (cells visited)")
-    axes.yaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(6, integer=True, steps=[1, 2, 5]))
 
 
 def _round_up(count: int) -> int:
@@ -62,7 +45,7 @@ class ReturnFigure(LiveFigure):
     def __init__(self, board: Scoreboard, coverage: "Coverage", title: str, live: bool) -> None:
         super().__init__((10.8, 4.4), live)
         self._board, self._coverage = board, coverage
-        name, _, target = judged_values(board)
+        name, _, target = _judged_values(board)
         self._axes = axes = self.figure.add_axes((0.08, 0.19, 0.56, 0.73), xlabel="episode", ylabel=name)
         axes.set_title(title, parse_math=False)
         (self._dots,) = axes.plot([], [], ".", markersize=3, alpha=0.5, label="each episode")
@@ -76,7 +59,7 @@ class ReturnFigure(LiveFigure):
         self._episodes, self._low, self._high = 0, *([np.inf, -np.inf] if target is None else [target] * 2)
 
     def draw(self) -> None:
-        _, values, _ = judged_values(self._board)
+        _, values, _ = _judged_values(self._board)
         if (drawn := self._episodes) < len(values):
             self._episodes, new = len(values), values[drawn:]
             self._low, self._high = min(self._low, *new), max(self._high, *new)

@@ -26,6 +26,8 @@ from sb3_explore.experiments.settings import Settings
 SHARE, LARGEST_SHARE = 0.04, 0.15
 #: In a round, each agent plays one episode from the same seed.
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 50
+# Where rewards are rare, the first rounds are often ties.
+_ROUNDS_TO_LEAD = 10
 _LEAST_REACH = 3
 
 
@@ -150,16 +152,17 @@ class Judge:
 
     def _race(self, models: Mapping[int, BaseAlgorithm]) -> None:
         """Play rounds. After the first few, only the rivals that lead the last agent go on."""
-        players = [self._last, *self._rivals]
+        rivals = self._rivals
         for index in range(MOST_ROUNDS):
             if index >= FEWEST_ROUNDS:
-                players = [player for player in players if player is self._last or fmean(self._leads(player)) > 0]
-                steps = self._steps + sum(player.steps for player in players) / index
-                if len(players) == 1 or steps > SHARE * self._last.timesteps:
+                leading = [rival for rival in rivals if fmean(self._leads(rival)) > 0]
+                rivals = leading if leading or index >= _ROUNDS_TO_LEAD else rivals
+                of_a_round = sum(player.steps for player in [self._last, *rivals]) / index
+                if not rivals or self._steps + of_a_round > SHARE * self._last.timesteps:
                     return
             seed = derive_seed(derive_seed(self._settings.seed, stream=1), stream=index)  # not those of evaluate
             # In turns, so that a drift in the task favours nobody.
-            for player in players[:: -1 if index % 2 else 1]:
+            for player in [self._last, *rivals][:: -1 if index % 2 else 1]:
                 model = models[player.timesteps]
                 model.set_random_seed(seed)  # its environment's too
                 returns, lengths = play_in(model, model.env, self._settings, 1, on_step=partial(self._count, player))

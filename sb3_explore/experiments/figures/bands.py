@@ -1,0 +1,147 @@
+"""Curves of several runs: the median over the seeds, in a band. Also the axes that all figures share."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.legend import Legend
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard, mean_so_far
+from sb3_explore.files import replacing
+
+_MOST_POINTS = 2_000  # more than a panel has pixels
+_LEGEND_CHARACTERS, _HANDLE_CHARACTERS = 120, 10
+
+
+class Curves(NamedTuple):
+    """The runs of one experiment, which differ in their seeds.
+
+    :param coverage: each run's history, which may be empty
+    :param by_steps: the budget is in steps, so that is the axis on which the runs end together
+    """
+
+    task: str
+    label: str
+    boards: list[Scoreboard]
+    coverage: list[list[tuple[int, int]]]
+    by_steps: bool = False
+
+
+def save_curves(experiments: Sequence[Curves], path: str | os.PathLike[str]) -> None:
+    """Save a row of panels for each task: the return, the length if that is the target, and the coverage."""
+    tasks = list(dict.fromkeys(each.task for each in experiments))
+    labels = list(dict.fromkeys(each.label for each in experiments))
+    columns = max(_LEGEND_CHARACTERS // (max(map(len, labels)) + _HANDLE_CHARACTERS), 1)
+    figure = Figure(figsize=(11, 3.6 * len(tasks) + 0.5 + 0.25 * (len(labels) // columns)), layout="constrained")
+    for task, row in zip(tasks, figure.subfigures(len(tasks), squeeze=False)[:, 0], strict=True):
+        # By the place in the legend, so that an experiment has one colour in every task.
+        shown = {labels.index(each.label): each for each in experiments if each.task == task}
+        has_length = any(board.target_length is not None for each in shown.values() for board in each.boards)
+        has_coverage = any(any(each.coverage) for each in shown.values())
+        panels = row.subplots(1, 1 + has_length + has_coverage, squeeze=False)[0]
+        row.suptitle(task, parse_math=False)
+        draw_averages(panels[0], shown)
+        if has_length:
+            draw_averages(panels[1], shown, of_lengths=True)
+        if has_coverage:
+            for index, each in shown.items():
+                draw_band(panels[-1], index, [np.transpose(history) for history in each.coverage if history])
+            label_coverage(panels[-1])
+            panels[-1].set_ylim(bottom=0)
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
+    names = [name for name in [*labels, "target"] if name in lines]
+    legend = figure.legend(
+        [lines[name] for name in names],
+        [""] * len(names),
+        loc="outside lower center",
+        ncols=columns,
+        title="median and interquartile range over seeds",
+        frameon=False,
+    )
+    name_entries(legend, names)
+    with replacing(path) as draft:
+        figure.savefig(draft, dpi=100)
+
+
+def name_entries(legend: Legend, names: Iterable[str]) -> None:
+    """Keep users' text as text. matplotlib would read a $ as mathematics, and drop a name that starts with _."""
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)
+
+
+def draw_averages(axes: Axes, experiments: Mapping[int, Curves], of_lengths: bool = False) -> None:
+    """Draw the running averages of the episodes' returns, or of their lengths.
+
+    :param experiments: by the index of each one's colour
+    """
+    by_steps, targets = any(each.by_steps for each in experiments.values()), set()
+    for index, each in experiments.items():
+        curves = []
+        for board, history in zip_longest(each.boards, each.coverage):
+            targets.add(board.target_length if of_lengths else board.target_return)
+            averages = mean_so_far(board.lengths if of_lengths else board.returns)
+            if len(board) and by_steps:
+                # The last average holds until the run's last step, so that the band does not fray at its end.
+                end = max(board.timesteps[-1], history[-1][0] if history else 0)
+                curves.append(np.array([[*board.timesteps, end], [*averages, averages[-1]]]))
+            elif len(board):
+                curves.append(np.array([range(1, len(board) + 1), averages]))
+        draw_band(axes, index, curves, each.label)
+    if len(targets) == 1:
+        draw_target(axes, targets.pop(), "target")
+    axes.set(xlabel="episode", ylabel=f"{'episode length' if of_lengths else 'return'}, mean of the last {WINDOW}")
+    if by_steps:
+        label_steps(axes)
+
+
+def draw_band(
+    axes: Axes, index: int, curves: Sequence[np.ndarray], label: str | None = None, percentile: float = 25
+) -> Line2D:
+    """Draw the median of curves, each a row of x and a row of y, in a band. Return the median's line.
+
+    Both end with the shortest run, or only the slow seeds would be left in them. Longer runs go on as thin lines.
+
+    :param index: picks the colour and the dashes
+    :param percentile: the band's lower edge, whose mirror is the upper one. With 0 it spans all curves.
+    """
+    colour, style = f"C{index}", ("-", "-.", ":")[index // 10 % 3]
+    shared, edges = np.zeros(0), np.zeros((3, 0))
+    if curves:
+        shared = min(curves, key=lambda curve: curve[0, -1])[0]
+        shared = _thinned(shared[shared >= max(x[0] for x, _ in curves)])
+        values = [np.interp(shared, x, y) for x, y in curves]
+        edges = np.percentile(values, (percentile, 50, 100 - percentile), axis=0).reshape(3, -1)
+    low, median, high = edges
+    (line,) = axes.plot(shared, median, style, color=colour, label=label)
+    axes.fill_between(shared, low, high, color=colour, alpha=0.2, linewidth=0)
+    for curve in curves:
+        axes.plot(*_thinned(curve[:, curve[0] > shared.max(initial=0)]), color=colour, linewidth=0.6, alpha=0.6)
+    return line
+
+
+def _thinned(points: np.ndarray) -> np.ndarray:
+    count = points.shape[-1]
+    return points[..., np.linspace(0, count - 1, min(count, _MOST_POINTS)).round().astype(int)]
+
+
+def draw_target(axes: Axes, target: float | None, label: str | None = None) -> None:
+    if target is not None:
+        label = label or f"target {target:g}".replace("-", "−")
+        axes.axhline(target, color="0.25", linestyle="--", linewidth=1, label=label)
+
+
+def label_steps(axes: Axes) -> None:
+    axes.set_xlabel("steps")
+    axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5, integer=True, steps=[1, 2, 5]))
+
+
+def label_coverage(axes: Axes) -> None:
+    label_steps(axes)
+    axes.set_ylabel("coverage (cells visited)")
+    axes.yaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(6, integer=True, steps=[1, 2, 5]))
