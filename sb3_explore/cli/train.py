@@ -27,8 +27,8 @@ def run(args: argparse.Namespace) -> None:
     if args.resume and args.out is None:
         raise UsageError("--resume needs --out, to say which run goes on.")
     from sb3_explore.experiments import Settings, train
+    from sb3_explore.experiments.runs.agents import inherited_settings
     from sb3_explore.experiments.runs.folder import RunFolder
-    from sb3_explore.experiments.runs.transfer import inherited_settings
     from sb3_explore.experiments.settings.tables import merge
     from sb3_explore.experiments.settings.values import is_none
 

@@ -16,7 +16,7 @@ from torch import nn
 from sb3_explore import BonusDQN, UsageError, from_preset
 from sb3_explore.algorithms.distinct_pairs import DistinctPairs
 from sb3_explore.experiments import Settings, train
-from sb3_explore.experiments.runs.transfer import inherited_settings
+from sb3_explore.experiments.runs.agents import inherited_settings
 from sb3_explore.formulas.randomized_values import optimistic_values, prior_spreads, regression_targets
 from tests.toys import PLANE, AtRolloutEnd, Goals, Probe, probe_scores, scripted_envs, tiny, weights
 

@@ -70,7 +70,11 @@ def test_the_figures_count_every_step_from_the_bonuss_recorder(algorithm, tmp_pa
     monkeypatch.setattr(figures, "save", lambda: None)
     model = train(algorithm, "e3b", scripted_envs(space=spaces.Discrete(10_000)), steps=48, also=[figures])
     states = {state for step in true_steps(model.env) for state in (step.observation, step.next_observation)}
-    assert (len(recorders), figures.count_cells().cells, figures.count_visits().counts.sum()) == (1, len(states), 48)
+    assert (len(recorders), figures.counter.count_cells().cells, figures.counter.count_visits().counts.sum()) == (
+        1,
+        len(states),
+        48,
+    )
 
 
 def test_normalize_bonus_divides_by_the_deviation_of_running_sums(tmp_path):
@@ -90,4 +94,4 @@ def test_the_figures_go_on_counting_when_a_callback_copies_the_model_and_replace
     figures = FigureCallback(tmp_path, live=False)
     meddler = AtRolloutEnd(lambda model: setattr(model, "bonus", deepcopy(model) and SimHash()))
     train(DualCriticPPO, "rnd", steps=48, also=[figures, meddler])
-    assert figures.count_visits().counts.sum() == 48
+    assert figures.counter.count_visits().counts.sum() == 48

@@ -8,9 +8,9 @@ import torch as th
 from sb3_explore import Transitions
 from sb3_explore.attach.saving import saved_bonus
 from sb3_explore.experiments import Settings
+from sb3_explore.experiments.runs.agents import inherited_settings
 from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.runs.learning import Learner
-from sb3_explore.experiments.runs.transfer import inherited_settings
 from tests.cli.commands import ROOT, checkpoint_of, episodes, summary
 from tests.cli.tasks import SCRIPTED
 

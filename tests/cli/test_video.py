@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 from sb3_explore.experiments import evaluate
-from sb3_explore.experiments.runs import video
+from sb3_explore.experiments.runs import evaluation
 from tests.cli.tasks import SCRIPTED
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -28,7 +28,7 @@ def test_the_video_shows_one_episode_from_first_to_last_and_changes_no_result(cl
 
 
 def test_a_long_episode_is_thinned_evenly(cli, monkeypatch):
-    monkeypatch.setattr(video, "MOST_FRAMES", 4)
+    monkeypatch.setattr(evaluation, "MOST_FRAMES", 4)
     cli(*TRAIN, *SEA)
     evaluate("run", 1, video="v.gif")
     assert agents_rows("v.gif") == [0, 4, 8, None]

@@ -62,5 +62,5 @@ def test_first_and_last_observations_count_in_the_environments_own_units(tmp_pat
     env = make_vec_env("MountainCar-v0", 3, env_kwargs={"max_episode_steps": 3}, wrapper_class=jumpy)
     callback = FigureCallback(tmp_path)
     A2C("MlpPolicy", VecNormalize(env)).learn(60, callback)
-    assert callback.count_cells().history[-1] == (60, len(seen))
+    assert callback.counter.count_cells().history[-1] == (60, len(seen))
     assert len(seen) > 60

@@ -17,10 +17,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import BonusCallback, BonusWrapper, CountBonus, FigureCallback, Transitions, UsageError
 from sb3_explore.experiments.comparing.curves import find_runs, group_runs, plot_runs
-from sb3_explore.experiments.figures.live import LiveFigure
-from sb3_explore.experiments.figures.returns import ReturnFigure
-from sb3_explore.experiments.figures.visits import VisitMap
-from sb3_explore.experiments.runs.coverage import Coverage
+from sb3_explore.experiments.figures.live import LiveFigure, ReturnFigure
+from sb3_explore.experiments.runs.coverage import Coverage, VisitMap
 from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.runs.scores import Scoreboard, running_average
 
@@ -63,7 +61,7 @@ def test_the_callback_saves_as_often_as_it_is_told_and_at_the_end(tmp_path, monk
     monkeypatch.setattr(LiveFigure, "save", lambda live, path: saved_at.append((len(callback.scoreboard), path.name)))
     env = VecNormalize(make_vec_env("MountainCar-v0", env_kwargs={"max_episode_steps": 2}))
     DQN("MlpPolicy", env, learning_starts=500, buffer_size=500).learn(420, [callback, BonusCallback("tabular")])
-    visits = callback.count_visits()
+    visits = callback.counter.count_visits()
     returns, heatmaps = (live.figure for live in callback._figures)
 
     assert saved_at == [(n, f"mine-{kind}.png") for n in (100, 200, 210) for kind in ("return", "bonus")]
@@ -116,7 +114,7 @@ def test_the_control_draws_its_visits_and_a_wrappers_bonus_is_found(tmp_path, wr
     callback = FigureCallback(tmp_path, dimensions=(1, 3), labels=("$a^$", "b"))
     A2C("MlpPolicy", wrap(gym.make("CartPole-v1")), seed=0).learn(60, callback)
     assert imread(tmp_path / "bonus.png").shape[1] == 540 * panels
-    assert callback.count_visits().counts.sum() == 60
+    assert callback.counter.count_visits().counts.sum() == 60
 
 
 def test_the_kept_background_gives_the_picture_that_a_full_drawing_would(tmp_path):

@@ -4,7 +4,7 @@ from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
-from sb3_explore.experiments.runs.replay_parts import ReplayParts, buffer_state, refill
+from sb3_explore.experiments.runs.checkpoint import ReplayParts, buffer_state, refill
 
 BOX, ACTIONS = spaces.Box(-1, 1, (3,)), spaces.Discrete(5)
 GOALS = spaces.Dict(observation=BOX, achieved_goal=BOX, desired_goal=BOX)

@@ -12,7 +12,7 @@ from sb3_explore.attach.normalization import original_space
 from sb3_explore.bonuses.names import BONUSES
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.algorithms import ALGORITHMS
-from sb3_explore.experiments.figures.visits import VisitMap
+from sb3_explore.experiments.runs.coverage import VisitMap
 from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.runs.learning import Learner
 from sb3_explore.experiments.runs.training import check_same_run, check_target

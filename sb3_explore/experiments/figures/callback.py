@@ -6,20 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.vec_env import DummyVecEnv, unwrap_vec_wrapper
 
 from sb3_explore.attach import BonusWrapper, VecBonusWrapper
 from sb3_explore.attach.normalization import original_space
-from sb3_explore.attach.recorder import Recorded
 from sb3_explore.attach.saving import saved_bonus
 from sb3_explore.core import Bonus
 from sb3_explore.errors import check_bool, check_integer
-from sb3_explore.experiments.figures.heatmaps import HeatmapFigure
-from sb3_explore.experiments.figures.live import LiveFigure
-from sb3_explore.experiments.figures.returns import ReturnFigure
-from sb3_explore.experiments.figures.visits import VisitMap
+from sb3_explore.experiments.figures.live import HeatmapFigure, LiveFigure, ReturnFigure
 from sb3_explore.experiments.output import warning_on_failure
-from sb3_explore.experiments.runs.coverage import CoverageCallback
+from sb3_explore.experiments.runs.coverage import VisitsCallback
 from sb3_explore.experiments.runs.scores import Scoreboard
 
 # After drawing, train for this many times as long.
@@ -29,7 +26,7 @@ _EPISODES_BETWEEN_SAVES = 100
 _SECONDS_BETWEEN_EVENTS = 0.1
 
 
-class FigureCallback(CoverageCallback):
+class FigureCallback(BaseCallback):
     """Draws returns, coverage, and heatmaps of visits and of the bonus, for any algorithm with or without a bonus.
 
     A figure that cannot be drawn or written gives a warning, and training goes on.
@@ -43,6 +40,7 @@ class FigureCallback(CoverageCallback):
     :param save_freq: save every so many episodes, and at the end. If left out, that is every 100, or more seldom
         where drawing would take over 2% of the time.
     :param scoreboard: episodes that someone else records; if left out, the callback records its own
+    :param counter: likewise, another callback that counts the visits and the coverage
     """
 
     def __init__(
@@ -55,6 +53,7 @@ class FigureCallback(CoverageCallback):
         live: bool = True,
         save_freq: int | None = None,
         scoreboard: Scoreboard | None = None,
+        counter: VisitsCallback | None = None,
     ) -> None:
         super().__init__()
         self.paths = [Path(save_path) / f"{name + '-' if name else ''}{kind}.png" for kind in ("return", "bonus")]
@@ -63,38 +62,24 @@ class FigureCallback(CoverageCallback):
         self.title = ""
         self._records_episodes = scoreboard is None
         self.scoreboard = Scoreboard(target_return) if scoreboard is None else scoreboard
-        self._visits: VisitMap | None = None
-        self._saved_visits: dict[str, Any] | None = None
+        self.counter = counter or VisitsCallback(dimensions)
+        self._children = CallbackList([] if counter else [self.counter])
         self._figures: list[LiveFigure] = []
 
     def _init_callback(self) -> None:
-        if self._visits is not None:
-            return
-        super()._init_callback()
+        self._children.init_callback(self.model)
         space, spec = original_space(self.training_env), self.training_env.get_attr("spec", 0)[0]
-        self._visits = VisitMap(space, self.dimensions)
-        if self._saved_visits is not None:
-            self._visits.load_state_dict(self._saved_visits)
-            if "coverage" in self._saved_visits:  # older checkpoints have none
-                self.count_cells().load_state_dict(self._saved_visits["coverage"])
         self.title = self.title or ", ".join([type(self.model).__name__, *([spec.id] if spec else [])])
         if self.labels is None and spec and "MountainCar" in spec.id and space.shape == (2,):
             self.labels = [("position", "velocity")[index] for index in self.dimensions or (0, 1)]
         if self._records_episodes and self.scoreboard.target_return is None and spec:
             self.scoreboard.target_return = spec.reward_threshold
 
-    def count_visits(self) -> VisitMap:
-        """Return the visits up to the latest step."""
-        self.count_cells()
-        assert self._visits is not None
-        return self._visits
-
-    def _on_batch(self, recorded: Recorded) -> None:
-        assert self._visits is not None
-        self._visits.add(recorded.steps)
+    def update_child_locals(self, locals_: dict[str, Any]) -> None:
+        self._children.update_locals(locals_)
 
     def _on_training_start(self) -> None:
-        super()._on_training_start()
+        self._children.on_training_start(self.locals, self.globals)
         self._saved_at = len(self.scoreboard)
         self._next_save = time.perf_counter() + _TRAINING_OVER_DRAWING * _SECONDS_OF_A_FIRST_SAVE
         self._has_windows = False
@@ -105,15 +90,15 @@ class FigureCallback(CoverageCallback):
     def _open(self, live: bool) -> None:
         for figure in self._figures:
             figure.close()
-        visits = self.count_visits()
+        visits = self.counter.count_visits()
         self._figures = [
-            ReturnFigure(self.scoreboard, self.count_cells(), self.title, live),
+            ReturnFigure(self.scoreboard, self.counter.count_cells(), self.title, live),
             HeatmapFigure(visits, _find_bonus(self.model), self.labels or visits.labels, live),
         ]
         self._has_windows = any(figure.has_window for figure in self._figures)
 
     def _on_step(self) -> bool:
-        super()._on_step()
+        self._children.on_step()
         board = self.scoreboard
         if self._records_episodes:
             for info in self.locals["infos"]:
@@ -133,7 +118,7 @@ class FigureCallback(CoverageCallback):
 
     def _show(self, now: float) -> None:
         if now >= self._next_frame:
-            self.count_visits()
+            self.counter.count_visits()
             shown = [figure for figure in self._figures if figure.has_window]
             for figure in shown:
                 figure.draw()
@@ -154,7 +139,7 @@ class FigureCallback(CoverageCallback):
         with warning_on_failure("Opening the figures"):
             if not self._figures:
                 self._open(live=False)
-            self.count_visits()
+            self.counter.count_visits()
         for figure, path in zip(self._figures, self.paths, strict=False):
             with warning_on_failure(f"Saving {path}"):
                 figure.draw()
@@ -163,17 +148,10 @@ class FigureCallback(CoverageCallback):
 
     def close(self) -> None:
         """Close any windows, and undo what recording changed on the environment."""
-        super().close()
+        self.counter.close()
         for figure in self._figures:
             with warning_on_failure("Closing a figure"):
                 figure.close()
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.count_visits().state_dict() | {"coverage": self.count_cells().state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from these visits and this coverage. Call it before training starts."""
-        self._saved_visits = state
 
 
 def _find_bonus(model: Any) -> Bonus | None:

@@ -1,16 +1,29 @@
-"""A figure that is cheap to draw again, in a window or without one."""
+"""The two figures of a run, which are cheap to draw again, in a window or without one."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from sb3_explore.core import Bonus
+from sb3_explore.experiments.figures.bands import draw_target, label_coverage
+from sb3_explore.experiments.runs.coverage import Coverage, VisitMap
+from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard, running_average
 from sb3_explore.files import replacing
+
+# A line with more points than these cells keeps one point in each. A cell is about the size of a dot.
+_COLUMNS, _ROWS = 200, 100
+_MOST_DECADES = 7
 
 
 class LiveFigure:
@@ -80,3 +93,130 @@ class LiveFigure:
 
             plt.close(self.figure)
             self.has_window = False
+
+
+def _judged_values(board: Scoreboard) -> tuple[str, Sequence[float], float | None]:
+    """Return what a run is judged by: its name, its value in each episode, and its target."""
+    if board.target_length is not None:
+        return "episode length", board.lengths, board.target_length
+    return "return", board.returns, board.target_return
+
+
+def _round_up(count: int) -> int:
+    decade = 10 ** int(np.log10(max(count, 10)))
+    return next(step * decade for step in (1, 2, 3, 4, 6, 8, 10) if step * decade >= count)
+
+
+def _extend(line: Line2D, values: Any, last_episode: int) -> None:
+    """Add the latest episodes' values to a line. Its size stays bounded, and a rare value stays visible."""
+    episodes = np.arange(last_episode - len(values), last_episode) + 1
+    x, y = np.append(line.get_xdata(), episodes), np.append(line.get_ydata(), values)
+    if len(x) > _COLUMNS * _ROWS:
+        rows = np.floor((y - y.min()) / (np.ptp(y) or 1) * (_ROWS - 1))
+        kept = np.sort(np.unique(x * (_COLUMNS - 1) // last_episode * _ROWS + rows, return_index=True)[1])
+        x, y = x[kept], y[kept]
+    line.set_data(x, y)
+
+
+class ReturnFigure(LiveFigure):
+    """Each episode's return with the running average, and beside it the coverage."""
+
+    def __init__(self, board: Scoreboard, coverage: Coverage, title: str, live: bool) -> None:
+        super().__init__((10.8, 4.4), live)
+        self._board, self._coverage = board, coverage
+        name, _, target = _judged_values(board)
+        self._axes = axes = self.figure.add_axes((0.08, 0.19, 0.56, 0.73), xlabel="episode", ylabel=name)
+        axes.set_title(title, parse_math=False)
+        (self._dots,) = axes.plot([], [], ".", markersize=3, alpha=0.5, label="each episode")
+        (self._average,) = axes.plot([], [], linewidth=2, label=f"mean of the last {WINDOW}")
+        draw_target(axes, target)
+        self.figure.legend(loc="lower center", bbox_to_anchor=(0.36, 0), ncols=3, frameon=False)
+        self._coverage_axes = self.figure.add_axes((0.725, 0.19, 0.25, 0.73))
+        label_coverage(self._coverage_axes)
+        (self._cells,) = self._coverage_axes.plot([], [], color="C2", linewidth=2)
+        self.moving = [self._dots, self._average, self._cells]
+        self._episodes, self._low, self._high = 0, *([np.inf, -np.inf] if target is None else [target] * 2)
+
+    def draw(self) -> None:
+        _, values, _ = _judged_values(self._board)
+        if (drawn := self._episodes) < len(values):
+            self._episodes, new = len(values), values[drawn:]
+            self._low, self._high = min(self._low, *new), max(self._high, *new)
+            _extend(self._dots, new, len(values))
+            _extend(self._average, running_average(values[max(drawn - WINDOW + 1, 0) :]), len(values))
+        low, high = (self._low, self._high) if self._low <= self._high else (0.0, 0.0)
+        # Round limits change seldom, so the axes seldom need drawing again.
+        ticks = MaxNLocator(6).tick_values(low, high if high > low else high + (abs(high) / 10 or 1))
+        margin = 0.03 * (ticks[-1] - ticks[0])
+        self._axes.set_ylim(ticks[0] - margin, ticks[-1] + margin)
+        self._axes.set_xlim(0, _round_up(max(len(values), WINDOW if self.has_window else 0)))
+        coverage = self._coverage
+        self._cells.set_data(*zip(*coverage.history, strict=True))
+        self._coverage_axes.set(xlim=(0, _round_up(coverage.timesteps)), ylim=(0, 1.03 * _round_up(coverage.cells)))
+        super().draw()
+
+
+class HeatmapFigure(LiveFigure):
+    """Visits, and the bonus as it is now. Both scales are logarithmic, so that rare cells show."""
+
+    def __init__(self, visits: VisitMap, bonus: Bonus | None, labels: Sequence[str], live: bool) -> None:
+        super().__init__((5.4 if bonus is None else 10.8, 4.2), live)
+        self._visits, self._bonus = visits, bonus
+        self._add_panel(0, "visits (grey: none)", "viridis", labels)
+        if bonus is not None:
+            where = "" if visits.can_score_everywhere(bonus) else " of each cell's latest step"
+            self._add_panel(1, f"current bonus{where}", "magma", labels)
+
+    def _add_panel(self, index: int, title: str, colours: str, labels: Sequence[str]) -> None:
+        share = 1 if self._bonus is None else 0.5
+        axes = self.figure.add_axes(((index + 0.17) * share, 0.13, 0.63 * share, 0.78), title=title)
+        axes.set_xlabel(labels[0], parse_math=False)
+        axes.set_ylabel(labels[1], parse_math=False)
+        for axis, cells in zip((axes.xaxis, axes.yaxis), self._visits.counts.shape, strict=True):
+            axis.set_major_locator(MaxNLocator(6) if cells > 1 else NullLocator())
+        image = axes.imshow(
+            [[np.nan]],
+            cmap=colormaps[colours].with_extremes(bad="0.9"),
+            norm=LogNorm(1, 10),
+            origin="lower",
+            aspect="auto",
+            interpolation="nearest",
+            interpolation_stage="rgba",
+        )
+        bar_axes = self.figure.add_axes(((index + 0.82) * share, 0.13, 0.03 * share, 0.78))
+        bar = self.figure.colorbar(
+            image, bar_axes, ticks=LogLocator(numticks=9), format=FuncFormatter(lambda x, _: f"{x:g}")
+        )
+        bar.minorticks_off()
+        self.moving.append(image)
+
+    def draw(self) -> None:
+        visits = self._visits
+        grids = [np.where(visits.counts > 0, visits.counts, np.nan)]
+        if self._bonus is not None:
+            grids.append(visits.scores(self._bonus))
+        (left, bottom), (width, height) = np.nan_to_num(visits.low), np.nan_to_num(visits.width, nan=1)
+        images: list[Any] = self.moving
+        for image, grid in zip(images, grids, strict=True):
+            low, high = _decades(grid)
+            if self.has_window:
+                # A new scale means drawing the axes again, so a live one keeps a decade to spare and moves seldom.
+                old_low, old_high = image.get_clim()
+                spare = (low, high * 10) if grid is grids[0] else (low / 10, high)
+                fits = old_low <= low and high <= old_high and high / low * 1000 >= old_high / old_low
+                low, high = (old_low, old_high) if fits else spare
+            image.set_data(np.maximum(grid.T, low))
+            image.set_extent((left, left + width, bottom, bottom + height))
+            if image.get_clim() != (low, high):
+                image.set_clim(low, high)
+        super().draw()
+
+
+def _decades(grid: np.ndarray) -> tuple[float, float]:
+    """Return the powers of ten around the positive values."""
+    positive = grid[np.isfinite(grid) & (grid > 0)]
+    if not positive.size:
+        return 1.0, 10.0
+    low, high = np.floor(np.log10(positive.min())), np.ceil(np.log10(positive.max()))
+    low = max(low, high - _MOST_DECADES)
+    return 10.0**low, 10.0 ** max(high, low + 1)

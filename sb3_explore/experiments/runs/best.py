@@ -15,7 +15,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_explore.core.bonus import derive_seed
-from sb3_explore.experiments.runs.agents import SavedAgent, reading
+from sb3_explore.experiments.runs.agents import AgentSnapshot, reading
 from sb3_explore.experiments.runs.evaluation import evaluation_envs, play_in
 from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested
@@ -38,11 +38,11 @@ class Candidates:
         self._folder, self._board = folder, board
         self._next_at = len(board) + _LEAST_REACH
         #: By the step at which each was copied.
-        self.agents: dict[int, SavedAgent] = {}
+        self.agents: dict[int, AgentSnapshot] = {}
         for files in [folder.best, *folder.find_candidates()] if len(board) else ():
             if files.model.exists():
                 with reading(files.model):
-                    agent = SavedAgent.read(files, settings)
+                    agent = AgentSnapshot.read(files, settings)
                     self.agents[agent.timesteps] = agent
 
     @property
@@ -72,27 +72,26 @@ class Candidates:
         ranked = sorted((step for step in self.agents if step != timesteps), key=self._merit, reverse=True)
         return ranked[:2] + [step for step in ranked[2:] if 2 * step >= timesteps][:1]
 
-    def update(self, timesteps: int, snapshot: Callable[[], SavedAgent]) -> None:
+    def update(self, timesteps: int, snapshot: Callable[[], AgentSnapshot]) -> None:
         """Call this between rollouts. The copies come ever more seldom, so that their cost is logarithmic."""
         if (episodes := len(self._board)) >= self._next_at:
             self.agents = {step: self.agents[step] for step in self.nominate(timesteps)} | {timesteps: snapshot()}
             self._next_at = episodes + max(self._reach, episodes // 10)
 
-    def write(self) -> None:
-        """Bring the folder's candidates up to date, for a resumed run."""
+    def write(self, last: AgentSnapshot) -> None:
+        """Store the candidates for a resumed run. Until they are judged, ``last`` stands as the best agent."""
         wanted = {self._folder.candidate(step): agent for step, agent in self.agents.items()}
         for files, agent in wanted.items():
             if not files.model.exists():
                 agent.write(files)
-        for files in set(self._folder.find_candidates()) - wanted.keys():
-            for path in files:
-                path.unlink(missing_ok=True)
+        self._folder.remove_candidates(but=wanted)
+        last.write(self._folder.best)  # only now, since a candidate may have been the best so far
 
 
 @dataclass
 class _Player:
     timesteps: int
-    agent: SavedAgent
+    agent: AgentSnapshot
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     steps: int = 0
@@ -108,7 +107,7 @@ class Judge:
     They share one copy of the environment, so close those of training first.
     """
 
-    def __init__(self, settings: Settings, board: Scoreboard, last: SavedAgent) -> None:
+    def __init__(self, settings: Settings, board: Scoreboard, last: AgentSnapshot) -> None:
         self._settings, self._board = settings, board
         self._last = self._kept = _Player(last.timesteps, last)
         self._rivals: list[_Player] = []
@@ -118,7 +117,7 @@ class Judge:
         return sum(player.steps for player in [self._last, *self._rivals])
 
     @property
-    def best(self) -> SavedAgent:
+    def best(self) -> AgentSnapshot:
         return self._kept.agent
 
     def report(self) -> dict[str, Any]:

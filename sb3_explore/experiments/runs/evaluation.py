@@ -1,4 +1,4 @@
-"""How a trained agent does on the task's own reward."""
+"""How a trained agent does on the task's own reward, and a video of it."""
 
 import os
 from collections.abc import Callable
@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
+from PIL import Image
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
@@ -16,17 +18,21 @@ from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, un
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_bool, check_integer
 from sb3_explore.experiments.environments import make_envs
-from sb3_explore.experiments.runs.agents import SavedAgent, reading
+from sb3_explore.experiments.runs.agents import AgentSnapshot, reading
 from sb3_explore.experiments.runs.build import normalized, torch_threads
 from sb3_explore.experiments.runs.folder import RunFolder
-from sb3_explore.experiments.runs.video import Camera, Film
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.making import make_bare_env
+from sb3_explore.files import replacing
 
 #: Where the environment has no time limit, a policy could walk in circles for ever.
 STEP_LIMIT = 10_000
 _LIMIT_OVER_LONGEST_EPISODE = 10
 _PARALLEL_EPISODES = 10
+MOST_FRAMES = 500
+# Browsers slow down a GIF whose frames are shorter than this.
+_LEAST_MILLISECONDS = 20
+_LAST_FRAME_MILLISECONDS = 1_000
 
 
 class Evaluation(NamedTuple):
@@ -72,7 +78,7 @@ def evaluate_run(
     deterministic = check_bool("deterministic", deterministic)
     files = folder.last if check_bool("last", last) or not folder.best.model.exists() else folder.best
     with closing(evaluation_envs(settings, 1)) as venv, reading(files.model):
-        model = SavedAgent.read(files, settings).load(settings, venv)
+        model = AgentSnapshot.read(files, settings).load(settings, venv)
     if film is not None:
         model.set_random_seed(derive_seed(seed, stream=1))
         play(model, _filmed(settings, film), 1, seed, deterministic)
@@ -82,7 +88,7 @@ def evaluate_run(
     return Evaluation(returns, lengths, files.model, _describe_acting(model, settings, deterministic))
 
 
-def _filmed(settings: Settings, film: Film) -> Settings:
+def _filmed(settings: Settings, film: "Film") -> Settings:
     with make_bare_env(settings.env, settings.env_kwargs) as env:
         if "rgb_array" not in env.metadata.get("render_modes", ()):
             raise UsageError(f'There can be no video of {settings.env}: "rgb_array" is not among its render_modes.')
@@ -157,3 +163,59 @@ class _WithFreshNoise:
             self._actor.reset_noise(len(episode_start))
         self._steps += 1
         return self._model.predict(observations, episode_start=episode_start, **kwargs)
+
+
+class Film:
+    """An episode's frames. A long episode keeps every second frame, or every fourth, and so plays faster."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        if self.path.suffix.lower() != ".gif":
+            raise UsageError(f"A video is saved as a GIF, so {path} must end in .gif.")
+        self.frames_a_second = 30.0
+        self._frames: list[Image.Image] = []
+        self._seen, self._stride = 0, 1
+
+    def add(self, env: gym.Env, is_last: bool = False) -> None:
+        if self._seen % self._stride == 0 or is_last:
+            self._frames.append(Image.fromarray(_render(env)).convert("RGB").quantize(method=Image.Quantize.FASTOCTREE))
+        self._seen += 1
+        if len(self._frames) > MOST_FRAMES and not is_last:
+            self._frames, self._stride = self._frames[::2], 2 * self._stride
+
+    def save(self) -> None:
+        first, *others = self._frames
+        each = max(1_000 / self.frames_a_second, _LEAST_MILLISECONDS)
+        durations = [each] * len(others) + [max(each, _LAST_FRAME_MILLISECONDS)]
+        with replacing(self.path) as draft:
+            first.save(draft, save_all=True, append_images=others, duration=durations, loop=0)
+
+
+def _render(env: gym.Env) -> np.ndarray:
+    try:
+        return np.asarray(env.render(), dtype=np.uint8)
+    except gym.error.DependencyNotInstalled as error:
+        raise UsageError(f"Cannot draw the environment: {error}") from error
+
+
+class Camera(gym.Wrapper):
+    """Films the first episode. Beneath a run's wrappers, it sees every step of the environment's own episode."""
+
+    def __init__(self, env: gym.Env, film: Film) -> None:
+        super().__init__(env)
+        self._film, self._has_stepped, self._is_over = film, False, False
+        film.frames_a_second = env.metadata.get("render_fps") or film.frames_a_second
+
+    def reset(self, **kwargs: Any) -> Any:
+        result = self.env.reset(**kwargs)
+        self._is_over = self._has_stepped
+        if not self._is_over:
+            self._film.add(self.env)
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._has_stepped = True
+        if not self._is_over:
+            self._film.add(self.env, is_last=result[2] or result[3])
+        return result

@@ -84,6 +84,11 @@ class RunFolder:
         steps = (path.stem.removeprefix(_CANDIDATE) for path in self.path.glob(f"{_CANDIDATE}*.zip"))
         return [self.candidate(int(step)) for step in steps if step.isdecimal()]
 
+    def remove_candidates(self, but: Iterable[AgentFiles] = ()) -> None:
+        for files in set(self.find_candidates()).difference(but):
+            for path in files:
+                path.unlink(missing_ok=True)
+
     def locked(self, wait: float = 0) -> AbstractContextManager[None]:
         return locked(self.path, wait)
 

@@ -1,16 +1,18 @@
-"""Training a run's model for its budget. Every run and every trial of a study does it here."""
+"""Training a run's model for its budget, and noticing divergence. Every run and every trial of a study does it here."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_explore.attach.patches import replacing_progress
-from sb3_explore.core import Bonus
+from sb3_explore.core import Bonus, Transitions
 from sb3_explore.errors import UsageError
+from sb3_explore.experiments.runs.agents import start_from
 from sb3_explore.experiments.runs.build import (
     bonus_keywords,
     make_bonus_callback,
@@ -20,11 +22,15 @@ from sb3_explore.experiments.runs.build import (
 )
 from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested, stop_requested
 from sb3_explore.experiments.runs.scores import Scoreboard
-from sb3_explore.experiments.runs.soundness import DIVERGED, SUSPECT_WEIGHT, has_diverged
-from sb3_explore.experiments.runs.transfer import start_from
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.rules import MAX_COUNT
 from sb3_explore.experiments.settings.tables import without
+
+DIVERGED = "Training has diverged: the policy's weights are NaN or huge. Lower the learning_rate."
+# Beyond these, a few layers or one variance overflow float32, although the weights themselves are finite.
+_LARGEST_WEIGHT, _LARGEST_LOG_STD = 1e6, 40
+#: A deep network overflows sooner. Once torch has raised an error, weights this large are taken for its cause.
+SUSPECT_WEIGHT = 1e3
 
 
 def share_spent(settings: Settings, board: Scoreboard, timesteps: int) -> float:
@@ -135,3 +141,28 @@ class _RequireAnEpisode(BaseCallback):
         buffer = model.replay_buffer
         if self.num_timesteps > model.learning_starts and not buffer.ep_length[: buffer.size()].any():
             raise UsageError("HerReplayBuffer needs learning_starts above an episode's length times n_envs.")
+
+
+def has_diverged(model: BaseAlgorithm, largest_weight: float = _LARGEST_WEIGHT) -> bool:
+    return not all(
+        (weights.abs() < (_LARGEST_LOG_STD if name.endswith("log_std") else largest_weight)).all()
+        for name, weights in model.policy.named_parameters()
+    )
+
+
+def require_sound(model: BaseAlgorithm, bonus: Bonus | None, steps: Transitions | None) -> None:
+    """Raise ``FloatingPointError`` if the policy, the normaliser or the bonus is spoilt.
+
+    :param steps: for the bonus to score. Its state may hold infinities on purpose, so it is judged by what it gives.
+    """
+    if has_diverged(model):
+        raise FloatingPointError(DIVERGED)
+    if (normalizer := model.get_vec_normalize_env()) is not None:
+        of_observations = vars(normalizer).get("obs_rms", {})
+        moments = of_observations.values() if isinstance(of_observations, dict) else [of_observations]
+        if not all(np.isfinite(each.var).all() for each in [*moments, normalizer.ret_rms]):
+            raise FloatingPointError("VecNormalize's statistics have overflowed. Scale the observations or rewards.")
+    if bonus is not None and steps is not None and not np.isfinite(bonus.score(steps)).all():
+        raise FloatingPointError(
+            f"The bonus {type(bonus).__name__} gives NaN or infinity. If it has networks, lower its learning_rate."
+        )

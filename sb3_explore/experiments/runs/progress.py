@@ -10,7 +10,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 from tqdm import tqdm
 
 from sb3_explore.experiments.output import format_number
-from sb3_explore.experiments.runs.learning import share_spent
 from sb3_explore.experiments.runs.scores import Scoreboard
 from sb3_explore.experiments.settings import Settings
 
@@ -18,54 +17,45 @@ _SECONDS_BETWEEN_REPORTS = 0.5
 _RUNS_FORMAT = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
 
 
-class ProgressBar(BaseCallback):
-    """One run's bar, with the running average."""
+class Progress(BaseCallback):
+    """Shows one run's bar with the running average, and passes on the share of the budget that is spent."""
 
-    def __init__(self, settings: Settings, board: Scoreboard) -> None:
+    def __init__(
+        self, settings: Settings, board: Scoreboard, has_bar: bool, report: Callable[[float], None] | None
+    ) -> None:
         super().__init__()
-        self._settings, self._board = settings, board
+        self._settings, self._board, self._has_bar, self._report = settings, board, has_bar, report
         self._bar: Any = None
         self._due = 0.0
 
-    def _done(self) -> int:
-        return len(self._board) if self._settings.episodes else self.num_timesteps
+    def _spent(self) -> int:
+        return min(len(self._board) if self._settings.episodes else self.num_timesteps, self._settings.budget)
 
     def _on_training_start(self) -> None:
-        settings = self._settings
-        unit = " episodes" if settings.episodes else " steps"
-        self._bar = tqdm(total=settings.budget, initial=self._done(), unit=unit, miniters=0)
+        if self._has_bar:
+            unit = " episodes" if self._settings.episodes else " steps"
+            self._bar = tqdm(total=self._settings.budget, initial=self._spent(), unit=unit, miniters=0)
 
     def _on_step(self) -> bool:
         if (now := time.monotonic()) >= self._due:
             self._due = now + _SECONDS_BETWEEN_REPORTS
-            self._show()
+            if self._bar is not None:
+                self._show()
+            if self._report is not None:
+                self._report(self._spent() / self._settings.budget)
         return True
 
     def _show(self) -> None:
         if len(board := self._board):
             length = "" if board.target_length is None else f", length {board.mean_length:.1f}"
             self._bar.set_postfix_str(f"running average {format_number(board.mean_return)}{length}", refresh=False)
-        self._bar.update(min(self._done(), self._bar.total) - self._bar.n)
+        self._bar.update(self._spent() - self._bar.n)
 
     def close(self) -> None:
         if self._bar is not None:
-            self._show()
-            self._bar.close()
-
-
-class ProgressReports(BaseCallback):
-    """Passes on the share of the budget that is spent."""
-
-    def __init__(self, settings: Settings, board: Scoreboard, report: Callable[[float], None]) -> None:
-        super().__init__()
-        self._settings, self._board, self._report = settings, board, report
-        self._due = 0.0
-
-    def _on_step(self) -> bool:
-        if (now := time.monotonic()) >= self._due:
-            self._due = now + _SECONDS_BETWEEN_REPORTS
-            self._report(min(share_spent(self._settings, self._board, self.num_timesteps), 1))
-        return True
+            with suppress(OSError):  # the terminal or the pipe is gone
+                self._show()
+                self._bar.close()
 
 
 class RunsBar:

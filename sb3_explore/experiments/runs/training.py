@@ -1,34 +1,46 @@
 """One run, written to its folder as it goes."""
 
 import os
+import shutil
+import subprocess
 import time
 from collections.abc import Callable, Container
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_explore import __version__
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.environments import NonFiniteStep
 from sb3_explore.experiments.figures.callback import FigureCallback
 from sb3_explore.experiments.output import warning_on_failure
-from sb3_explore.experiments.runs.agents import SavedAgent
+from sb3_explore.experiments.runs.agents import AgentSnapshot
 from sb3_explore.experiments.runs.best import Candidates, Judge
-from sb3_explore.experiments.runs.checkpoint import CheckpointSchedule, load_checkpoint, save_checkpoint
+from sb3_explore.experiments.runs.checkpoint import (
+    CheckpointSchedule,
+    ReplayParts,
+    buffer_state,
+    load_checkpoint,
+    save_checkpoint,
+)
+from sb3_explore.experiments.runs.coverage import VisitsCallback
 from sb3_explore.experiments.runs.folder import EpisodeWriter, RunFolder
 from sb3_explore.experiments.runs.interrupts import Interrupted, deferring_signals, raise_if_stop_requested
-from sb3_explore.experiments.runs.learning import Learner, is_finished
-from sb3_explore.experiments.runs.progress import ProgressBar, ProgressReports
-from sb3_explore.experiments.runs.replay_parts import ReplayParts, buffer_state
-from sb3_explore.experiments.runs.scores import Scoreboard, make_board
-from sb3_explore.experiments.runs.soundness import require_sound
-from sb3_explore.experiments.runs.summary import note_budget, summarise
+from sb3_explore.experiments.runs.learning import Learner, is_finished, require_sound
+from sb3_explore.experiments.runs.progress import Progress
+from sb3_explore.experiments.runs.scores import Scoreboard, make_board, mountain_car_score
 from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, Settings, with_defaults
+from sb3_explore.experiments.settings.env_ids import registered_id
 from sb3_explore.experiments.settings.tables import Table, differences, without, write_table
 from sb3_explore.files import remove_drafts
 
 _STEPS_TO_SCORE = 256
 _SECONDS_BETWEEN_ROWS = 0.1
+_LIBRARIES = ("stable-baselines3", "sb3-contrib", "gymnasium", "torch", "numpy")
 
 
 def train(
@@ -52,43 +64,52 @@ def train(
     check_target(settings)
     config = with_defaults(settings.to_table())
     board = make_board(config)
+    counter = VisitsCallback(settings.figure_dimensions)
     figures = FigureCallback(
-        out, settings.figure, settings.figure_dimensions, live=settings.live, save_freq=figure_freq, scoreboard=board
+        out,
+        settings.figure,
+        settings.figure_dimensions,
+        live=settings.live,
+        save_freq=figure_freq,
+        scoreboard=board,
+        counter=counter,
     )
     figures.title = f"{settings.algorithm}, {settings.exploration}, {settings.env}"
     with ExitStack() as stack:
-        model, stored = None, config
+        model, visits, stored = None, None, config
         if resume:
             stored = check_same_run(folder, config, (*NOT_OF_LEARNING, *BUDGETS))
             stack.enter_context(folder.locked())
             if folder.checkpoint.exists():
-                model, figure_state = load_checkpoint(folder, settings, board)
-                figures.load_state_dict(figure_state)
+                model, visits = load_checkpoint(folder, settings, board)
             elif folder.summary.exists():
                 raise UsageError(f"{folder.checkpoint} is missing, and starting again would overwrite the results.")
         # Whatever can be refused is refused before the folder is touched.
         learner = stack.enter_context(Learner(settings, model))
+        counter.init_callback(learner.model)
         figures.init_callback(learner.model)
+        if visits is not None:
+            counter.load_state_dict(visits)
         stack.enter_context(deferring_signals())
         if not resume:
             stack.enter_context(folder.claimed(figures.paths))
-        keeper = _Keeper(folder, learner, board, figures)
+        keeper = _Keeper(folder, learner, board, counter)
         remove_drafts(folder.path)
         try:
             if is_finished(settings, board, learner.model.num_timesteps):
                 figures.save()
             else:
-                note_budget(keeper.earlier_budgets, stored, config, learner.model.num_timesteps)
+                keeper.note_budget(stored, config)
                 write_table(folder.config, config)
-                reports = None if on_progress is None else ProgressReports(settings, board, on_progress)
-                _learn(learner, board, figures, keeper, ProgressBar(settings, board) if progress_bar else None, reports)
+                keeper.learn(figures, Progress(settings, board, progress_bar, on_progress))
             keeper.save(is_last=True, is_whole=True)
         except FloatingPointError as error:
-            if not isinstance(error, NonFiniteStep):
+            if _has_spoilt_the_agent(error):
                 with warning_on_failure("Saving"):
-                    keeper.keep_best(is_finished=False)
+                    keeper.keep_best()
             raise
-        keeper.keep_best(is_finished=True)
+        keeper.keep_best()
+        folder.remove_candidates()
         return folder.read_summary()
 
 
@@ -105,47 +126,20 @@ def check_same_run(folder: RunFolder, config: Table, free_to_change: Container[s
     return stored
 
 
-def _learn(
-    learner: Learner,
-    board: Scoreboard,
-    figures: FigureCallback,
-    keeper: "_Keeper",
-    bar: ProgressBar | None,
-    reports: ProgressReports | None,
-) -> None:
-    """Train, and save what is sound if that does not come to its end."""
-    started_at = learner.model.num_timesteps
-    try:
-        learner.learn(board, [keeper, figures, bar, reports])
-    except Interrupted:
-        keeper.save(is_last=True)
-        raise
-    except (Exception, SystemExit) as error:
-        # A NaN from anywhere but the environment comes from the agent or its bonus, and would come again from a copy.
-        is_spoilt = isinstance(error, FloatingPointError) and not isinstance(error, NonFiniteStep)
-        is_bad_input = isinstance(error, UsageError) and not len(board)
-        with warning_on_failure("Saving"):
-            if learner.model.num_timesteps > started_at and not (is_spoilt or is_bad_input):
-                keeper.save(is_last=True)
-        if len(board) or keeper.has_checkpoint:
-            figures.save()
-        raise_if_stop_requested()  # the signal also closed the terminal, or ended the simulator
-        raise
-    finally:
-        figures.close()
-        if bar is not None:
-            with suppress(OSError):
-                bar.close()
+def _has_spoilt_the_agent(error: BaseException) -> bool:
+    """A NaN from anywhere but the environment comes from the agent or its bonus, and would come again from a copy."""
+    return isinstance(error, FloatingPointError) and not isinstance(error, NonFiniteStep)
 
 
 class _Keeper(BaseCallback):
     """Keeps the folder up to date. While training goes on, a failed write is a warning and is tried again later."""
 
-    def __init__(self, folder: RunFolder, learner: Learner, board: Scoreboard, figures: FigureCallback) -> None:
+    def __init__(self, folder: RunFolder, learner: Learner, board: Scoreboard, counter: VisitsCallback) -> None:
         super().__init__()
         self.init_callback(learner.model)
-        self._folder, self._learner, self._board, self._figures = folder, learner, board, figures
-        self.earlier_budgets = folder.read_earlier_budgets()
+        self._folder, self._learner, self._board, self._counter = folder, learner, board, counter
+        self._stored = folder.read_summary() if folder.summary.exists() else {}
+        self._earlier_budgets = folder.read_earlier_budgets()
         self._candidates = Candidates(folder, learner.settings, board)
         self._buffer = getattr(self.model, "replay_buffer", None)
         self._parts = ReplayParts(folder.path, self._buffer)
@@ -153,9 +147,30 @@ class _Keeper(BaseCallback):
         self._episodes = EpisodeWriter(folder.episodes, board)
         self._episodes_due = 0.0
 
-    @property
-    def has_checkpoint(self) -> bool:
-        return self._folder.checkpoint.exists()
+    def note_budget(self, old: Table, new: Table) -> None:
+        """Note the budget that a resumed run has had so far, if it changes now. Its schedules have followed that."""
+        before, after = ({key: config[key] for key in BUDGETS if key in config} for config in (old, new))
+        if before != after and self.model.num_timesteps:
+            self._earlier_budgets.append(before)
+
+    def learn(self, figures: FigureCallback, progress: Progress) -> None:
+        """Train, and save what is sound if that does not come to its end."""
+        started_at = self.model.num_timesteps
+        with closing(progress), closing(self._counter), closing(figures):
+            try:
+                self._learner.learn(self._board, [self._counter, self, figures, progress])
+            except Interrupted:
+                self.save(is_last=True)
+                raise
+            except (Exception, SystemExit) as error:
+                is_bad_input = isinstance(error, UsageError) and not len(self._board)
+                if self.model.num_timesteps > started_at and not (is_bad_input or _has_spoilt_the_agent(error)):
+                    with warning_on_failure("Saving"):
+                        self.save(is_last=True)
+                if len(self._board) or self._folder.checkpoint.exists():
+                    figures.save()
+                raise_if_stop_requested()  # the signal also closed the terminal, or ended the simulator
+                raise
 
     def _on_training_start(self) -> None:
         self._episodes.catch_up()
@@ -180,32 +195,27 @@ class _Keeper(BaseCallback):
             self.save()
         self._schedule.restart(len(self._board), self.model.num_timesteps)
 
-    def _snapshot(self) -> SavedAgent:
-        steps = self._figures.count_visits().examples
+    def _snapshot(self) -> AgentSnapshot:
+        steps = self._counter.count_visits().examples
         require_sound(self.model, self._learner.bonus, steps and steps[:_STEPS_TO_SCORE])
-        return SavedAgent.of(self.model)
+        return AgentSnapshot.of(self.model)
 
-    def _stored_verdict(self) -> dict[str, Any] | None:
-        """Return what the summary says of the best agent, if that was judged at this very step."""
-        summary = self._folder.read_summary() if self._folder.summary.exists() else {}
-        is_current = summary.get("timesteps") == self.model.num_timesteps and self._folder.best.model.exists()
-        return summary.get("best_agent") if is_current else None
+    def _verdict(self) -> dict[str, Any] | None:
+        """Return what the summary said of the best agent, if the run has taken no step since."""
+        is_current = self._stored.get("timesteps") == self.model.num_timesteps and self._folder.best.model.exists()
+        return self._stored.get("best_agent") if is_current else None
 
-    def keep_best(self, is_finished: bool) -> None:
+    def keep_best(self) -> None:
         """Close the environments, judge the candidates against the last saved agent, and write the winner."""
         folder, settings = self._folder, self._learner.settings
         self._episodes.catch_up()
-        if folder.summary.exists() and self._stored_verdict() is None:
-            self._figures.close()
+        if folder.summary.exists() and self._verdict() is None:
             self._learner.close()
-            judge = Judge(settings, self._board, SavedAgent.read(folder.last, settings))
+            judge = Judge(settings, self._board, AgentSnapshot.read(folder.last, settings))
             with warning_on_failure("Judging the best agent"):
                 judge.judge(self._candidates)
             judge.best.write(folder.best)
             folder.write_summary(folder.read_summary() | {"best_agent": judge.report()})
-        if is_finished:
-            self._candidates.agents.clear()
-            self._candidates.write()
 
     def save(self, is_last: bool = False, is_whole: bool = False) -> None:
         """Write every file that fits, the most valuable first, and raise the first failure.
@@ -213,23 +223,36 @@ class _Keeper(BaseCallback):
         :param is_last: no more training follows
         :param is_whole: put all of replay into the checkpoint's one file. That takes longer than a signal allows.
         """
-        folder, agent, verdict = self._folder, self._snapshot(), self._stored_verdict()
-        settings, coverage = self._learner.settings, self._figures.count_cells()
-        summary = summarise(settings, self._board, self.model.num_timesteps, coverage.cells, self.earlier_budgets)
-        summary["best_agent"] = verdict
+        folder, agent, coverage = self._folder, self._snapshot(), self._counter.count_cells()
         _do_each(
             lambda: agent.write(folder.last),
             self._episodes.catch_up,
-            self._candidates.write,  # one of them may have been the best agent until now
-            lambda: None if verdict else agent.write(folder.best),
             lambda: save_checkpoint(folder, agent, self._board, self._state(is_whole)),
+            lambda: None if self._verdict() else self._candidates.write(agent),
             lambda: folder.write_coverage(coverage.history) if coverage.cells else None,
             # Without a checkpoint, a summary says that there are results which starting again would overwrite.
-            lambda: folder.write_summary(summary) if is_last or self.has_checkpoint else None,
+            lambda: folder.write_summary(self._summary()) if is_last or folder.checkpoint.exists() else None,
         )
 
+    def _summary(self) -> dict[str, Any]:
+        settings, board, score = self._learner.settings, self._board, None
+        if registered_id(settings.env) == "MountainCar-v0" and not settings.env_kwargs:
+            score = mountain_car_score(board.best_return, len(board), 6000 if settings.traits.on_policy else 3000)
+        return {
+            "episodes": len(board),
+            "timesteps": self.model.num_timesteps,
+            "best_running_average": board.best_return,
+            "best_running_length": board.best_length,
+            "solved_at_episode": board.solved_at,
+            "score": score,
+            "coverage": self._counter.count_cells().cells or None,  # a run from before it was logged counted nothing
+            "best_agent": self._verdict(),
+            "earlier_budgets": self._earlier_budgets,
+            "versions": _versions(),
+        }
+
     def _state(self, is_whole: bool) -> dict[str, Any]:
-        state = {"figures": self._figures.state_dict()}
+        state = {"figures": self._counter.state_dict()}
         if self._buffer is None:
             return state
         return state | (
@@ -246,3 +269,16 @@ def _do_each(*writes: Callable[[], None]) -> None:
             errors.append(error)
     if errors:
         raise errors[0]
+
+
+@cache
+def _versions() -> dict[str, str]:
+    """Return the libraries' versions, and the commit if this package runs from a clone of its repository."""
+    found = {"sb3-explore": __version__} | {name: version(name) for name in _LIBRARIES}
+    if ((root := Path(__file__).parents[3]) / ".git").exists() and shutil.which("git"):
+        commit, changes = (
+            subprocess.run(["git", *command], cwd=root, capture_output=True, text=True).stdout.strip()
+            for command in (["rev-parse", "--short", "HEAD"], ["status", "--porcelain", "sb3_explore"])
+        )
+        found |= {"commit": f"{commit}-dirty" if changes else commit} if commit else {}
+    return found
