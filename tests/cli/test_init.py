@@ -110,6 +110,24 @@ def test_whatever_shapes_the_network_carries_over_and_a_change_is_named(cli, env
         assert (status, change.partition("=")[0] in err, "damaged" in err) == (2, True, False)
 
 
+@pytest.mark.parametrize(("n_envs", "env"), [(1, "MountainCar-v0"), (2, "CartPole-v1")])
+def test_the_number_of_environments_carries_over(cli, n_envs, env):
+    cli(
+        "train",
+        "--env",
+        "CartPole-v1",
+        "--algorithm",
+        "PPO",
+        "--timesteps",
+        8,
+        "--out",
+        "a",
+        "--set",
+        f"n_envs={n_envs}",
+    )
+    assert inherited_settings({"init": "a", "env": env})["n_envs"] == n_envs
+
+
 def test_a_task_that_needs_keywords_and_a_weight_in_its_units_carry_over(cli):
     flags = ("--env", "tests.cli.tasks:sized-v0", "--timesteps", 8, "--set", "env_kwargs.size=3", "bonus_coef=0.1")
     assert (

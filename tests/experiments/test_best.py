@@ -153,6 +153,32 @@ def test_all_play_the_same_seeds_and_training_is_as_it_is_with_no_judging(monkey
     assert Path("judged/episodes.csv").read_text() == Path("plain/episodes.csv").read_text()
 
 
+OFF_POLICY = {"learning_starts": 10**6, "buffer_size": 400}
+SWING = {"env": "Pendulum-v1", "env_kwargs": {"max_episode_steps": 5}}
+OWN = "tests.cli.tasks:Own-v0"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Judging")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm": "RecurrentPPO", "n_steps": 64, "n_epochs": 1, "policy_kwargs": {"lstm_hidden_size": 4}},
+        {"algorithm": "MaskablePPO", "n_steps": 64, "n_epochs": 1},
+        {"algorithm": "QRDQN", "exploration": "tabular", "wrappers": ["tests.cli.tasks.Lives"]} | OFF_POLICY,
+        {"algorithm": "SAC", "use_sde": True, "normalize": True, "frame_stack": 2} | SWING | OFF_POLICY,
+        {"algorithm": "CrossQ", "policy_kwargs": {"net_arch": [4]}} | SWING | OFF_POLICY,
+        {"env": OWN, "env_kwargs": {"kind": "image"}, "normalize": True} | OFF_POLICY,
+        {"env": OWN, "env_kwargs": {"kind": "goal"}, "replay_buffer_class": "stable_baselines3.HerReplayBuffer"}
+        | OFF_POLICY,
+    ],
+)
+def test_every_kind_of_agent_can_be_judged(settings):
+    common = {"env": SCRIPTED[1], "algorithm": "DQN", "exploration": "none", "preset": False, "timesteps": 320}
+    verdict = train(Settings.resolve(common, settings), "run")["best_agent"]
+    assert [(each["episodes"], each["mean_length"]) for each in verdict["candidates"]] == [(3, 5)] * 2
+
+
 def nominees(values, **target):
     """Return the episodes after which the nominees were copied, and how many copies were made."""
     board, copies = Scoreboard(**target), []

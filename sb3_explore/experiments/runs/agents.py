@@ -90,9 +90,9 @@ def inherited_settings(given: Mapping[str, Any]) -> Table:
     """
     source = Settings.resolve(RunFolder(str(given["init"])).read_config())
     names = {key: given.get(key, getattr(source, key)) for key in _NAMES}
-    # The preset follows these. A simulator may allow no more copies than that run made.
-    of_the_task = ("wrappers", *(_OF_THE_TASK if names["env"] == source.env else ()))
-    task = {key: getattr(source, key) for key in of_the_task}
+    task = {key: getattr(source, key) for key in ("wrappers", *(_OF_THE_TASK if names["env"] == source.env else ()))}
+    if source.n_envs == 1:  # its simulator may allow no more, whatever the task
+        task["n_envs"] = 1
     new = Settings.resolve(task, {key: given[key] for key in (*task, *_OF_THE_TASK, "preset") if key in given}, names)
     keys = list(_OF_THE_OBSERVATIONS)
     if new.algorithm == source.algorithm:

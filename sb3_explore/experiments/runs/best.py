@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate, chain, repeat
 from statistics import fmean, stdev
 from typing import Any
 
@@ -185,13 +186,9 @@ def _affordable(lengths: Mapping[int, Sequence[int]], budget: int) -> list[int]:
 
     :param lengths: of the training episodes around the last agent, and then around each candidate, the best first
     """
-    chosen, steps = [], 0.0
-    for step, around in lengths.items():
-        steps += FEWEST_ROUNDS * fmean(around or [math.inf])
-        if steps > budget * (LARGEST_SHARE if len(chosen) < 2 else SHARE):
-            break
-        chosen.append(step)
-    return chosen[1:]
+    costs = accumulate(FEWEST_ROUNDS * fmean(around or [math.inf]) for around in lengths.values())
+    shares = chain([0, LARGEST_SHARE], repeat(SHARE))  # the last agent is no candidate, and one may cost more
+    return [step for step, cost, share in zip(lengths, costs, shares, strict=False) if cost <= share * budget]
 
 
 def is_shown_better(leads: Sequence[float]) -> bool:
