@@ -48,8 +48,9 @@ def map_in_processes(
     waiting, retried = deque(range(len(items))), set()
     children: dict[Any, BaseProcess] = {}  # by their pipes
     busy: dict[Any, int] = {}
+    serving: set[BaseProcess] = set()
     false_starts = 0
-    with _starting_children() as start, ExitStack() as pipes:
+    with _starting_children(serving) as start, ExitStack() as pipes:
         while waiting or busy:
             while len(children) < min(workers, len(waiting) + len(busy)):
                 pipe, theirs = _PROCESSES.Pipe()
@@ -75,6 +76,7 @@ def map_in_processes(
                 if kind == _PROGRESS:
                     on_progress(items[busy[pipe]], value)
                     continue
+                serving.add(children[pipe])
                 ended = busy.pop(pipe, None)
                 if waiting:
                     busy[pipe] = waiting.popleft()
@@ -105,39 +107,40 @@ def _cause_of_death(child: BaseProcess) -> str:
 
 
 @contextmanager
-def _starting_children() -> Iterator[Callable[[Callable[[], None]], BaseProcess]]:
-    """Yield a function that starts a task in a process. At the end of the block, all of them are stopped."""
+def _starting_children(serving: set[BaseProcess]) -> Iterator[Callable[[Callable[[], None]], BaseProcess]]:
+    """Yield a function that starts a task in a process. At the end of the block, all of them are stopped.
+
+    :param serving: those that have got as far as to ask for work. They get time to save it.
+    """
     children: list[BaseProcess] = []
+    # Closing a pipe asks them to stop. It works after kill -9 too, and on Windows, where terminate() kills.
+    lifeline, held = _PROCESSES.Pipe(duplex=False)
 
     def start(task: Callable[[], None]) -> BaseProcess:
-        children.append(child := _PROCESSES.Process(target=_run_as_child, args=(task,)))
+        children.append(child := _PROCESSES.Process(target=_run_as_child, args=(task, lifeline)))
         child.start()
         return child
 
     try:
-        yield start
+        with lifeline, held:
+            yield start
     finally:
-        alive = [child for child in children if child.is_alive()]
-        for child in alive:
-            child.terminate()
         deadline = time.monotonic() + SECONDS_TO_STOP
-        for child in alive:
-            child.join(max(deadline - time.monotonic(), 0))
+        for child in children:
+            child.join(max(deadline - time.monotonic(), 0) if child in serving else 0)
             child.kill()
 
 
-def _run_as_child(task: Callable[[], None]) -> None:
+def _run_as_child(task: Callable[[], None], lifeline: Any) -> None:
     # The parent reports these once: it hears the signal too, or meets the error when it takes over.
     with suppress(KeyboardInterrupt, UsageError, OSError), deferring_signals():
-        threading.Thread(target=_stop_with_parent, daemon=True).start()
+        threading.Thread(target=_stop_when_closed, args=(lifeline,), daemon=True).start()
         task()
 
 
-def _stop_with_parent() -> None:
-    """After ``kill -9`` the parent cannot stop its workers, so each one watches it."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
+def _stop_when_closed(lifeline: Any) -> None:
+    with suppress(EOFError, OSError):
+        lifeline.recv()
     request_stop(signal.SIGTERM)
     time.sleep(SECONDS_TO_STOP)
     os._exit(1)

@@ -12,6 +12,7 @@ import pytest
 from sb3_explore import UsageError
 from sb3_explore.experiments import compare
 from sb3_explore.experiments.comparing import cluster
+from sb3_explore.experiments.comparing.plan import Job
 from tests.cli.commands import ROOT, column, episodes, rows
 
 distributed = pytest.importorskip("distributed")
@@ -72,6 +73,39 @@ def test_a_worker_that_cannot_see_the_folder_is_named(tmp_path, monkeypatch):
     ):
         compare(TINY, episodes=1, seeds=1, out=tmp_path, scheduler=local.scheduler_address)
     assert not list(tmp_path.glob("*/seed-*"))
+
+
+def note_start_and_die_at_the_second(job, _on_progress):
+    log = job.path.with_name("starts")
+    with log.open("a") as file:
+        file.write(job.path.name)
+    if len(log.read_text()) == 2:
+        wait_until(job.path.with_name("heard").exists)
+        os._exit(1)
+
+
+class StandIn(distributed.WorkerPlugin):
+    def setup(self, worker):
+        cluster.run_job = note_start_and_die_at_the_second
+
+
+@pytest.mark.slow
+def test_a_worker_steps_subprocesses_and_its_death_starts_no_ended_run_again(tmp_path):
+    with (
+        distributed.LocalCluster(n_workers=1, threads_per_worker=1, env={"PYTHONPATH": str(ROOT)}, **LOCAL) as local,
+        distributed.Client(local) as client,
+    ):
+        settings = TINY | {"env": "CartPole-v1", "episodes": 2, "n_envs": 1, "vec_env": "subprocess"}
+        (run,) = compare(settings, seeds=1, out=tmp_path / "out", scheduler=local.scheduler_address).runs
+        assert (run.error, run.episodes) == (None, 2)
+
+        client.register_plugin(StandIn())
+        failures = []
+        for _, failure in cluster.run_on_cluster(client, [Job({}, tmp_path / name) for name in "ab"], tmp_path):
+            failures.append(failure)
+            wait_until(lambda: len(local.scheduler.tasks) < 2)
+            (tmp_path / "heard").touch()
+    assert (failures, (tmp_path / "starts").read_text()) in (([None] * 2, "abb"), ([None] * 2, "baa"))
 
 
 def test_a_scheduler_that_cannot_be_used_is_refused(cli, monkeypatch):

@@ -1,5 +1,6 @@
 """Sending a comparison's runs to a ``dask.distributed`` cluster, whose workers write to the same folder."""
 
+import multiprocessing
 import threading
 import time
 import uuid
@@ -48,7 +49,9 @@ def run_on_cluster(client: Any, jobs: Sequence[Job], folder: Path) -> Outcomes:
             raise_if_stop_requested()
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             for future in ended.next_batch(block=False):
-                yield futures[future], _failure_of(future)
+                outcome = futures.pop(future), _failure_of(future)
+                future.release()  # or Dask would run it again when the worker that holds its result dies
+                yield outcome
     finally:
         token.unlink(missing_ok=True)
 
@@ -79,4 +82,10 @@ def _run_on_worker(job: dict[str, Any], token: Path) -> Failure | None:
                 f"A worker of the cluster cannot see {token.parent}. "
                 "--out must be on a file system that all machines share, under the same path."
             )
-        return run_job(Job(**job), check_still_wanted)
+        # Dask's workers are daemons, which may start no processes. Those of an environment end with their parent.
+        process = multiprocessing.current_process()
+        was_daemon, process.daemon = process.daemon, False
+        try:
+            return run_job(Job(**job), check_still_wanted)
+        finally:
+            process.daemon = was_daemon
