@@ -13,7 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", type=whole_number, metavar="N", help="how many for each bonus (default: 5)")
     parser.add_argument("--seed", type=whole_number, metavar="N", help="the first of them (default: 0)")
     parser.add_argument("--stop-when-solved", action="store_true", default=None, help="stop each run at the target")
-    parser.add_argument("--evaluate", type=whole_number, metavar="N", help="judge each best agent by N episodes")
+    parser.add_argument(
+        "--evaluate", type=whole_number, metavar="N", help="fresh episodes that each best agent plays (default: 20)"
+    )
     parser.add_argument("--workers", type=whole_number, metavar="N", help="processes on this machine (default: 1)")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="of a dask.distributed cluster, to run there instead")
     parser.add_argument(
@@ -25,8 +27,11 @@ def run(args: argparse.Namespace) -> int:
     layers = settings_layers(args, "seed", "stop_when_solved", "seeds", "workers", "evaluate")
     # A settings file may hold these too.
     options = {key: layer.pop(key) for layer in layers for key in ("seeds", "workers", "evaluate") if key in layer}
-    from sb3_explore.experiments.comparing.runner import ERROR, FILES, compare
+    from sb3_explore.experiments.comparing.jobs import ERROR
+    from sb3_explore.experiments.comparing.runner import FILES, compare
 
+    if (args.out / FILES[0]).exists():
+        say(f"The comparison in {args.out} goes on, with its stored settings wherever you name none.", sys.stderr)
     try:
         comparison = compare(*layers, out=args.out, scheduler=args.scheduler, progress_bar=True, **options)
     except KeyboardInterrupt:

@@ -29,13 +29,14 @@ def run(args: argparse.Namespace) -> None:
     from sb3_explore.experiments import Settings, train
     from sb3_explore.experiments.runs.agents import inherited_settings
     from sb3_explore.experiments.runs.folder import RunFolder
+    from sb3_explore.experiments.settings.stored import resolve_stored
     from sb3_explore.experiments.settings.tables import merge
     from sb3_explore.experiments.settings.values import is_none
 
     if args.resume:
-        layers.insert(0, RunFolder(args.out).read_config())
-        if any(layer.keys() & {"episodes", "timesteps"} for layer in layers[1:]):
-            layers.insert(1, {"stop_when_solved": False})
+        if any(layer.keys() & {"episodes", "timesteps"} for layer in layers):
+            layers.insert(0, {"stop_when_solved": False})
+        layers = [resolve_stored(args.out, RunFolder(args.out).read_config(), *layers).to_table()]
     elif not is_none((given := merge(*layers)).get("init")):
         layers.insert(0, inherited_settings(given))
     elif given.keys() <= {"seed", "figure"}:

@@ -4,7 +4,6 @@ import argparse
 import shlex
 import sys
 from pathlib import Path
-from statistics import fmean
 
 from sb3_explore.cli.options import add_settings_arguments, settings_layers, whole_number
 from sb3_explore.errors import UsageError, unknown, without_passwords
@@ -35,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_explore.experiments.settings.tables import merge
+    from sb3_explore.experiments.settings.tables import merge, without
 
     layers = settings_layers(args, "seed")
     tables = merge(*({key: layer.pop(key) for key in _TABLES if key in layer} for layer in layers))
@@ -43,24 +42,31 @@ def run(args: argparse.Namespace) -> None:
         if not isinstance(table, dict):
             raise UsageError(f"{key} must be a table, not {table!r}.")
     known = (*_OF_THE_OBJECTIVE, *_OF_THE_STUDY)
-    options = tables.get("tune", {}) | {key: vars(args)[key] for key in known if vars(args).get(key) is not None}
+    # A study.toml also records which names its first command gave.
+    options = without(tables.get("tune", {}), ["named"])
+    options |= {key: vars(args)[key] for key in known if vars(args).get(key) is not None}
     for key in options.keys() - set(known):
         raise unknown("setting under tune", key, known)
 
+    from sb3_explore.experiments.settings.stored import names_in
     from sb3_explore.tuning import Objective, tune
-    from sb3_explore.tuning.study import FILES, cost_name
+    from sb3_explore.tuning.study import FILES, default_folder, read_study
 
+    out = args.out or default_folder(layers)
+    if stored := read_study(out):
+        say(f"The study in {out} goes on, with its stored settings wherever you name none.", sys.stderr)
+        # The objective takes the rest from the storage.
+        layers.insert(0, names_in(stored) | {"seed": stored.get("seed", 0)})
+        options = without(stored["tune"], ["named", *_OF_THE_OBJECTIVE]) | options
     own = {key: options.pop(key) for key in _OF_THE_OBJECTIVE if key in options}
     objective = Objective(*layers, search=tables.get("search"), **own)
-    out = args.out or Path("runs", f"tune-{objective.base.name}")
     try:
         winner = tune(objective, out, storage=args.storage, verbose=True, **options)
     except KeyboardInterrupt:
         say("Interrupted. The same command goes on from here.", sys.stdout)
         raise
     say(
-        f"Trial {winner.trial} wins, with {fmean(winner.costs):.5g} on {len(winner.costs)} fresh seeds "
-        f"({cost_name(winner.settings)}).\n"
+        f"{winner}\n"
         f"Files in {out}: {', '.join(name for name in FILES if (out / name).exists())}\n"
         f"To use it: sb3-explore train --config {shlex.quote(str(out / 'best.toml'))}\n"
         f"To browse it: optuna-dashboard {shlex.quote(without_passwords(args.storage or f'sqlite:///{out}/study.db'))}",

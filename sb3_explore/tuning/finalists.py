@@ -4,6 +4,7 @@ import math
 import sys
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import optuna
@@ -12,6 +13,7 @@ from optuna.trial import TrialState
 from sb3_explore.experiments.comparing.jobs import Failure, run_locally
 from sb3_explore.experiments.comparing.plan import Job
 from sb3_explore.experiments.output import say
+from sb3_explore.experiments.runs.evaluation import evaluate
 from sb3_explore.experiments.runs.folder import RunFolder, locked
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.tuning.cost import cost
@@ -41,7 +43,7 @@ def rerun_finalists(
         keys = {job.path: key for key, job in jobs.items()}
         with closing(run_locally(list(jobs.values()), workers, lambda *_: None)) as outcomes:
             for job, failure in outcomes:
-                study.set_user_attr(keys[job.path], _cost_of(job, failure))
+                study.set_user_attr(keys[job.path], _cost_of(job, failure, worker.objective.plays))
     costs = {key: math.inf if cost is None else cost for key, cost in study.user_attrs.items()}
     return {trial.number: [costs[_key(trial.number, seed)] for seed in range(seeds)] for trial in best}
 
@@ -50,12 +52,13 @@ def _key(number: int, seed: int) -> str:
     return f"finalist:{number}:{seed}"
 
 
-def _cost_of(job: Job, failure: Failure | None) -> float | None:
+def _cost_of(job: Job, failure: Failure | None, plays: bool) -> float | None:
     """Return None for an infinite cost, which JSON lacks."""
     if failure is not None and not failure.has_diverged:
         raise ChildProcessError(f"The run in {job.path} failed. {failure.cause}")
     if failure is not None:
         return None
     run = RunFolder(job.path)
-    value = cost(Settings.resolve(job.config), run.read_episodes(), run.read_summary()["coverage"] or 0)
+    player = partial(evaluate, job.path, seed=job.config["seed"]) if plays else None
+    value = cost(Settings.resolve(job.config), run.read_episodes(), run.read_summary()["coverage"] or 0, player)
     return value if math.isfinite(value) else None

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -10,18 +11,20 @@ import optuna
 from sb3_explore.errors import UsageError, check_bool, check_integer, unknown
 from sb3_explore.experiments.runs.learning import Learner
 from sb3_explore.experiments.settings import NOT_OF_LEARNING, Settings, with_defaults
+from sb3_explore.experiments.settings.stored import resolve_stored
 from sb3_explore.experiments.settings.tables import NONE, Table, differences, flatten, merge, nest, without
 from sb3_explore.files import check_format_version
 from sb3_explore.tuning.cost import REPORTS, run_cost
 from sb3_explore.tuning.space import SearchSpace, default_space, entries
 
-FORMAT_VERSION = 1
+#: Since 2, a run that has no target or falls short of it is judged by letting its final agent play.
+FORMAT_VERSION = 2
 MAX_SEEDS = 1_000
 # Far from the seeds that people type, so that those stay unseen.
 FIRST_TUNING_SEED = 1_000_000
 FIRST_FINALIST_SEED = 2_000_000
 _DEFINITION = "sb3_explore:definition"
-_NOT_THE_OBJECTIVE = (*NOT_OF_LEARNING, "seed", "figure")
+NOT_THE_OBJECTIVE = (*NOT_OF_LEARNING, "seed", "figure")
 _TARGETS = ("target_return", "target_length", "target_window", "target_share")
 # A run of a trial ignores these, or its cost is measured in them.
 _NOT_SEARCHABLE = ("seed", "stop_when_solved", "episodes", "timesteps", *_TARGETS)
@@ -31,11 +34,12 @@ class Objective:
     """Trains several seeds with a trial's settings, and returns their mean cost: ``study.optimize(Objective(...))``.
 
     The cost is the episodes to the target, so a study minimises it; one that maximises gets its negative.
+    In a study that has begun, it takes the stored settings and search space wherever it was given none.
 
     :param layers: tables of settings, each laid over the last
     :param search: ranges or choices by dotted name, laid over the default space; ``False`` drops a setting from it
     :param default_search: whether to start from the default space. A setting that is given a value is left out of it.
-    :param seeds: how many a trial runs
+    :param seeds: how many a trial runs; 3 if left out
     :param settings: more settings, such as ``algorithm``, ``exploration``, ``env`` and ``episodes``
     """
 
@@ -44,19 +48,33 @@ class Objective:
         *layers: Mapping[str, Any],
         search: Mapping[str, Any] | None = None,
         default_search: bool = True,
-        seeds: int = 3,
+        seeds: int | None = None,
         **settings: Any,
     ) -> None:
-        self.base = Settings.resolve(*layers, **settings)
-        self.seeds = check_integer("seeds", seeds, 1, MAX_SEEDS)
-        check_bool("default_search", default_search)
-        given = merge(*layers, settings)
-        space = default_space(self.base.algorithm, self.base.exploration) if default_search else {}
+        self._layers, self._search = (*layers, settings), search or {}
+        self._seeds, self._default_search = seeds, check_bool("default_search", default_search)
+        #: Whether final agents play. In a study from before they did, all trials are judged by training episodes.
+        self.plays = True
+        base = Settings.resolve(*self._layers)
+        self._define(base, default_space(base.algorithm, base.exploration), seeds=3)
+        for extreme in self.space.extremes():
+            Learner(self._with(extreme)).env.close()  # a mistake must not wait for the trial that meets it
+
+    @property
+    def given(self) -> Table:
+        """The settings that were named, as one table."""
+        return merge(*self._layers)
+
+    def _define(self, base: Settings, space: Table, seeds: int) -> None:
+        """Take these settings, and this space and number of seeds as far as no others were given."""
+        self.base = base
+        self.seeds = check_integer("seeds", seeds if self._seeds is None else self._seeds, 1, MAX_SEEDS)
+        given, space = self.given, space if self._default_search else {}
         # A whole run's settings file, such as best.toml, is a place to start from. It does not fix everything.
         fixed = [] if given.get("preset") is False else [f"{name}." for name, _ in flatten(given)]
         # By prefix, since a schedule gives learning_rate as learning_rate.start and learning_rate.end.
         space = {name: entry for name, entry in space.items() if not any(key.startswith(f"{name}.") for key in fixed)}
-        for name, entry in entries(search or {}):
+        for name, entry in entries(self._search):
             if (first := name.partition(".")[0]) not in self.base.names():
                 raise unknown(f"setting for {self.base.algorithm} under search", first, self.base.names())
             if name in _NOT_SEARCHABLE:
@@ -64,8 +82,6 @@ class Objective:
             space[name] = entry
         space = {name: entry for name, entry in space.items() if entry is not False and entry != NONE}
         self.space = SearchSpace(space, self.base.parameters())
-        for extreme in self.space.extremes():
-            Learner(self._with(extreme)).env.close()  # a mistake must not wait for the trial that meets it
 
     def _with(self, dotted: Table) -> Settings:
         return Settings.resolve(self.base.to_table(), nest(dotted))
@@ -79,43 +95,58 @@ class Objective:
         """The settings as they were given, for ``study.enqueue_trial``."""
         return self.space.params(dict(flatten(with_defaults(self.base.to_table()))))
 
+    def _definition(self) -> Table:
+        fixed = without(self.base.to_table(), NOT_THE_OBJECTIVE)
+        return json.loads(json.dumps(fixed | {"search": self.space.table, "seeds": self.seeds}))
+
     def check_study(self, study: optuna.Study) -> None:
-        """Note this objective in the study, or raise if the study has another. Optuna itself would mix them."""
-        fixed = without(self.base.to_table(), _NOT_THE_OBJECTIVE)
-        definition = json.loads(json.dumps(fixed | {"search": self.space.table, "seeds": self.seeds}))
-        stored = study.user_attrs.get(_DEFINITION)
+        """Note this objective in a new study, or take up a stored study's.
+
+        It raises if a setting that was given differs from the stored one. Optuna itself would mix the two.
+        """
+        name, stored = f"The study {study.study_name!r}", study.user_attrs.get(_DEFINITION)
         if stored is None:
             if any(trial.state.is_finished() for trial in study.get_trials(deepcopy=False)):
-                raise UsageError(f"The study {study.study_name!r} holds trials of some other objective.")
-            study.set_user_attr(_DEFINITION, {"format_version": FORMAT_VERSION, "objective": definition})
+                raise UsageError(f"{name} holds trials of some other objective.")
+            self.plays = True
+            study.set_user_attr(_DEFINITION, {"format_version": FORMAT_VERSION, "objective": self._definition()})
             return
-        check_format_version(f"The study {study.study_name!r}", stored["format_version"], FORMAT_VERSION)
-        if changes := differences(with_defaults(stored["objective"]), with_defaults(definition)):
+        check_format_version(name, stored["format_version"], FORMAT_VERSION)
+        old, new = stored["objective"], copy(self)
+        if old != self._definition():
+            own = {key: value for key, value in self.base.to_table().items() if key in NOT_THE_OBJECTIVE}
+            base = resolve_stored(name, own | without(old, ("search", "seeds")), *self._layers)
+            new._define(base, old["search"], old["seeds"])
+        if changes := differences(with_defaults(old), with_defaults(new._definition())):
             raise UsageError(
-                f"The study {study.study_name!r} has another objective or search space: {'; '.join(changes[:3])}. "
+                f"{name} has another objective or search space: {'; '.join(changes[:3])}. "
                 "Give this one a name or folder of its own."
             )
+        vars(self).update(vars(new), plays=stored["format_version"] > 1)
 
     def __call__(self, trial: optuna.Trial) -> float:
         self.check_study(trial.study)
         sign = 1 if trial.study.direction == optuna.study.StudyDirection.MINIMIZE else -1
         settings = self._with(self.space.suggest(trial))
         costs: list[float] = []
+        report = partial(self._report, trial, sign, costs)
         for index in range(self.seeds):
             try:
-                costs.append(run_cost(settings, FIRST_TUNING_SEED + index, partial(self._report, trial, sign, costs)))
+                costs.append(run_cost(settings, FIRST_TUNING_SEED + index, report, self.plays))
             except FloatingPointError as error:
                 trial.set_user_attr("diverged", str(error))
                 raise optuna.TrialPruned("It diverged.") from error
             trial.set_user_attr("costs", costs)
         return sign * sum(costs) / len(costs)
 
-    def _report(self, trial: optuna.Trial, sign: int, earlier: list[float], share: int, cost: float) -> None:
+    def _report(
+        self, trial: optuna.Trial, sign: int, earlier: list[float], share: int, cost: float, is_fair: bool
+    ) -> None:
         costs = [*earlier, cost]
         if self.base.has_target:
             # Pruners judge a trial by its best report, so seeds yet to run count as failures: reports only improve.
             costs += [2 * self.base.budget] * (self.seeds - len(costs))
         step = len(earlier) * REPORTS + share
         trial.report(sign * sum(costs) / len(costs), step)
-        if step < self.seeds * REPORTS - 1 and trial.should_prune():
+        if (is_fair or not self.plays) and step < self.seeds * REPORTS - 1 and trial.should_prune():
             raise optuna.TrialPruned

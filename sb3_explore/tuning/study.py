@@ -1,10 +1,13 @@
 """A whole study: its trials, the rerun of its finalists, and its folder."""
 
 import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import optuna
 from filelock import FileLock
@@ -15,12 +18,24 @@ from sb3_explore.errors import UsageError, check_integer
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.processes import MAX_WORKERS, map_in_processes
 from sb3_explore.experiments.runs.interrupts import deferring_signals
-from sb3_explore.experiments.settings import Settings
-from sb3_explore.experiments.settings.tables import flatten, nest, read_table, write_table
+from sb3_explore.experiments.settings import Settings, with_defaults
+from sb3_explore.experiments.settings.env_ids import DEFAULT_ENV
+from sb3_explore.experiments.settings.stored import names_in, resolve_stored
+from sb3_explore.experiments.settings.tables import (
+    Table,
+    differences,
+    flatten,
+    merge,
+    nest,
+    read_table,
+    without,
+    write_table,
+)
 from sb3_explore.files import refuse_taken, remove_drafts
 from sb3_explore.tuning import report
+from sb3_explore.tuning.cost import count_reached, describe_cost
 from sb3_explore.tuning.finalists import rerun_finalists
-from sb3_explore.tuning.objective import MAX_SEEDS, Objective
+from sb3_explore.tuning.objective import MAX_SEEDS, NOT_THE_OBJECTIVE, Objective
 from sb3_explore.tuning.storage import naming_storage
 from sb3_explore.tuning.workers import Worker
 
@@ -35,11 +50,14 @@ class Winner:
     #: On the fresh seeds, which is the honest figure: the trial's own was picked for being low.
     costs: list[float]
 
+    @property
+    def reached(self) -> int | None:
+        """How many of its runs on the fresh seeds reached the target, or None if there is no target."""
+        return count_reached(self.settings, self.costs)
 
-def cost_name(settings: Settings) -> str:
-    if not settings.has_target:
-        return "minus the mean return"
-    return f"{'episodes' if settings.episodes else 'steps'} to the target"
+    def __str__(self) -> str:
+        cost = describe_cost(self.settings, self.costs)
+        return f"Trial {self.trial} wins on {len(self.costs)} fresh seeds, with {cost}."
 
 
 def tune(
@@ -66,12 +84,12 @@ def tune(
     grace_period = check_integer("grace_period", grace_period, 2, MAX_GRACE_PERIOD)
     options = {"trials": trials, "finalists": finalists, "finalist_seeds": finalist_seeds}
     folder = Path(out)
-    name = str(study_name or objective.base.name)
-    definition = objective.base.to_table() | {
-        "tune": options | {"seeds": objective.seeds, "default_search": False, "study_name": name},
-        "search": nest(objective.space.table),
-    }
-    _check_folder(folder, name)
+    if not (stored := read_study(folder).get("tune", {})):
+        refuse_taken(folder, FILES)
+    name = str(study_name or stored.get("study_name", objective.base.name))
+    if (other := str(stored.get("study_name", name))) != name:
+        raise UsageError(f"{folder} holds the results of another study, {other!r}. Choose another --out.")
+    named = stored.get("named", []) if stored else list(names_in(objective.given))
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -87,6 +105,10 @@ def tune(
                 f"{folder} holds the results of trials that this storage lacks. Pass their --storage, or another --out."
             )
         objective.check_study(study)
+        definition = objective.base.to_table() | {
+            "tune": options | {"seeds": objective.seeds, "default_search": False, "study_name": name, "named": named},
+            "search": nest(objective.space.table),
+        }
         with FileLock(lock_file):
             remove_drafts(folder)
             write_table(folder / "study.toml", definition)
@@ -114,9 +136,9 @@ def _write_results(study: optuna.Study, objective: Objective, results: dict[int,
         settings = replace(objective.settings(study.trials[number].params), seed=0, stop_when_solved=False)
         write_table(folder / "best.toml", settings.to_table())
         winner = Winner(number, settings, results[number])
-    report.write_trials(study, results, folder / "trials.csv")
+    report.write_trials(study, objective.base, results, folder / "trials.csv")
     with warning_on_failure(f"Saving {folder / 'history.png'}"):
-        report.draw_history(study, cost_name(objective.base), folder / "history.png")
+        report.draw_history(study, objective.base, folder / "history.png")
     with warning_on_failure(f"Saving {folder / 'importance.png'}"):
         report.draw_importance(study, folder / "importance.png")
     if winner is not None:
@@ -127,12 +149,34 @@ def _write_results(study: optuna.Study, objective: Objective, results: dict[int,
     raise UsageError("No trial ended an episode on every seed, so there is no winner. Raise --timesteps.")
 
 
-def _check_folder(folder: Path, name: str) -> None:
-    """Raise if the study would overwrite files that are not its own."""
-    stored = dict(flatten(read_table(folder / "study.toml"))) if (folder / "study.toml").exists() else {}
+def read_study(folder: Path) -> Table:
+    """Return the definition that ``tune`` wrote in a folder, or an empty table."""
+    stored = read_table(folder / "study.toml") if (folder / "study.toml").is_file() else {}
     # Every study.toml that tune writes has both. One that a user typed seldom does.
-    if stored.get("preset") is False and "tune.study_name" in stored:
-        if (other := str(stored["tune.study_name"])) != name:
-            raise UsageError(f"{folder} holds the results of another study, {other!r}. Choose another --out.")
-    else:
-        refuse_taken(folder, FILES)
+    return stored if stored.get("preset") is False and "tune.study_name" in dict(flatten(stored)) else {}
+
+
+def default_folder(layers: Sequence[Mapping[str, Any]]) -> Path:
+    """Return the folder that is named after the study. An earlier default algorithm or bonus gave it another name."""
+    layers = [{"env": DEFAULT_ENV}, *layers]
+    earlier = [folder for folder in sorted(Path("runs").glob("tune-*")) if _could_have_made(layers, folder)]
+    try:
+        usual = Path("runs", f"tune-{Settings.resolve(*layers).name}")
+        if usual in earlier or not earlier:
+            return usual
+    except UsageError:  # the settings that were given for an earlier default need not suit today's
+        if not earlier:
+            raise
+    if len(earlier) > 1:
+        raise UsageError(f"This command could go on with {' or '.join(map(str, earlier))}. Choose a folder with --out.")
+    return earlier[0]
+
+
+def _could_have_made(layers: Sequence[Mapping[str, Any]], folder: Path) -> bool:
+    with suppress(UsageError):
+        stored, names = read_study(folder), names_in(merge(*layers))
+        if stored and names.items() <= stored.items() and names.keys() >= set(stored["tune"].get("named", ())):
+            config = without(stored, ("tune", "search"))
+            tables = config, resolve_stored(folder, config, *layers).to_table()
+            return not differences(*(without(with_defaults(table), NOT_THE_OBJECTIVE) for table in tables))
+    return False

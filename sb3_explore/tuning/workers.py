@@ -15,6 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.experiments.output import say
 from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested
+from sb3_explore.tuning.cost import describe_cost
 from sb3_explore.tuning.objective import Objective
 from sb3_explore.tuning.storage import naming_storage, open_study
 
@@ -83,7 +84,8 @@ class Worker:
         if self.verbose and trial.state in FINISHED:
             outcome = "diverged" if "diverged" in trial.user_attrs else "pruned"
             if trial.state == TrialState.COMPLETE:
-                outcome = f"cost {trial.value:.5g} (best {study.best_value:.5g})"
+                cost = describe_cost(self.objective.base, trial.user_attrs["costs"])
+                outcome = f"{cost}; the best is trial {study.best_trial.number}"
             finished = len(study.get_trials(deepcopy=False, states=FINISHED))
             say(f"[{finished}/{self.trials}] trial {trial.number}: {outcome}", sys.stderr)
 

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import time
+import traceback
 from pathlib import Path
 from typing import ClassVar
 
@@ -91,12 +92,15 @@ class DiesAsAFinalist(Own):
 
 
 class Counted(gym.Env):
-    """Episodes of two steps, each with the reward ``payoff``. It goes wrong while the file ``broken`` exists."""
+    """Episodes of two steps, each with the reward ``payoff``. It goes wrong while the file ``broken`` exists.
+
+    With ``search``, it pays nothing for as long as an agent is in training.
+    """
 
     observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
 
-    def __init__(self, payoff=0.5, fault=""):
-        self._payoff, self._fault = payoff, fault
+    def __init__(self, payoff=0.5, fault="", search=False):
+        self._payoff, self._fault, self._search = payoff, fault, search
 
     def reset(self, seed=None, options=None):
         self._steps = 0
@@ -108,7 +112,8 @@ class Counted(gym.Env):
                 os.kill(os.getpid(), signal.SIGKILL)
             raise RuntimeError(self._fault)
         self._steps += 1
-        return self._steps, self._payoff, self._steps == 2, False, {}
+        is_unpaid = self._search and any(frame.f_code.co_name == "learn" for frame, _ in traceback.walk_stack(None))
+        return self._steps, 0.0 if is_unpaid else self._payoff, self._steps == 2, False, {}
 
 
 class Slow(Scripted):

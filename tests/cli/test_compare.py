@@ -44,8 +44,10 @@ def test_a_run_is_the_one_that_train_makes_and_evaluate_and_plot_read_it(cli):
 
     assert (status, "1 of 1 runs" in err, "curves.png" in out, row["seed"]) == (0, True, True, "7")
     assert episodes(folder) == episodes("alone")
-    assert {path.name for path in folder.iterdir()} == {path.name for path in Path("alone").iterdir()}
-    assert float(row["final_return"]) == pytest.approx(column(folder, "return").mean())
+    assert {path.name for path in folder.iterdir()} ^ {path.name for path in Path("alone").iterdir()} == {
+        "evaluation.csv"
+    }
+    assert float(row["final_return"]) == pytest.approx(evaluate(folder, 20, seed=7)[0].mean())
     assert int(row["coverage"]) == summary("alone")["coverage"] > 50
     assert imread("out/curves.png").std() > 0.05
     assert cli("evaluate", folder, "--episodes", 1)[0] == cli("plot", "out")[0] == 0
@@ -98,7 +100,7 @@ def test_running_again_adds_seeds_and_bonuses_and_redoes_nothing(cli, quick):
 
 @pytest.mark.parametrize(
     ("change", "named"),
-    [(["gamma=0.5"], "gamma was 0.99"), (["--episodes", 4], "episodes was 3"), (["tau=0.5", "--seed", 9], "tau was")],
+    [(["gamma=0.5"], "gamma was 0.99"), (["--episodes", 2], "episodes was 3"), (["tau=0.5", "--seed", 9], "tau was")],
 )
 def test_changed_settings_are_refused_by_name(cli, quick, change, named):
     cli(*COMPARE, "--seeds", 1)
@@ -147,14 +149,15 @@ def test_a_failed_run_is_reported_while_the_others_go_on_and_is_tried_again(cli,
     assert ([row["error"] for row in rows("out/results.csv")], list(Path().rglob("error.txt"))) == ([""] * 4, [])
 
 
-def test_runs_that_end_no_episode_still_have_coverage(cli, no_figures):
+def test_runs_that_end_no_episode_are_judged_too(cli, no_figures):
     status, out, _ = cli("compare", *SCRIPTED, "--timesteps", 4, "--seeds", 1, *TINY)
-    assert (status, table(out)) == (0, {"none": ["1", "5"], "tile_count": ["1", "5"]})
+    found = [(row["episodes"], row["final_length"], row["coverage"]) for row in rows("out/results.csv")]
+    assert (status, found, list(table(out))) == (0, [("0", "5.0", "5")] * 2, ["none", "tile_count"])
     assert Path("out/curves.png").exists()
 
 
 def test_text_in_the_csv_stays_text_and_numbers_stay_numbers(tmp_path):
-    Comparison([RunResult("=1+1", "DQN", "@a,b", 0, final_return=-2.5)], []).write_csv(tmp_path / "results.csv")
+    Comparison([RunResult("=1+1", "DQN", "@a,b", 0, final_return=-2.5)], [], 1).write_csv(tmp_path / "results.csv")
     (row,) = rows(tmp_path / "results.csv")
     assert (row["env"], row["exploration"], row["final_return"]) == ("'=1+1", "'@a,b", "-2.5")
 
@@ -204,7 +207,7 @@ def test_each_task_can_have_its_own_budget_and_be_judged_by_its_best_agent(cli, 
     assert (first.episodes, second.episodes, second.final_length) == (2, 3, 7)
     judged = compare(own, **common, evaluate=9).runs[1]
     assert judged.final_return == pytest.approx(evaluate(Path("out", judged.folder), 9)[0].mean())
-    assert (judged.final_return != second.final_return, judged.episodes) == (True, 3)
+    assert (len(rows(Path("out", judged.folder, "evaluation.csv"))), judged.episodes) == (9, 3)
 
 
 def test_packed_runs_keep_their_episodes_and_versions_and_plot_reads_them(cli, quick):
@@ -217,3 +220,34 @@ def test_packed_runs_keep_their_episodes_and_versions_and_plot_reads_them(cli, q
     assert "DQN, tabular: 2 run(s)" in cli("plot", "packed")[1]
     Path("packed/episodes.csv.gz").write_bytes(b"cut")
     assert "damaged" in cli("plot", "packed")[2]
+
+
+@pytest.mark.parametrize("unit", [1, 2.5e-6])
+@pytest.mark.parametrize("flags", [[], ["--evaluate", 0]])
+def test_a_costly_search_does_not_count_against_an_equal_final_agent(cli, quick, flags, unit):
+    settings = (f"env_kwargs.payoff={unit}", "tabular.env_kwargs.search=true", "--target-return", 1.9 * unit)
+    status, out, _ = cli(*COMPARE, *settings, *flags)
+    results, shown = rows("out/results.csv"), f"{2 * unit:g}"
+    assert column(Path("out", results[-1]["folder"]), "return").max() == 0
+    assert table(out)["tabular"] == ["2", shown, shown, "to", shown, "2", "of", "2", "0.50", "3"]
+    assert [(float(row["final_return"]), row["solved"]) for row in results] == [(2 * unit, "True")] * 4
+    assert (status, "20 fresh episode" in out) == (0, True)
+
+    pack([PackedRun.of(RunFolder(Path("out", results[0]["folder"])))], Path("packed"))
+    (run,) = unpack(Path("packed"))
+    assert (run.board.returns, run.figures["evaluated_return"]) == ([2 * unit] * 3, 2 * unit)
+
+
+def test_runs_that_were_stored_without_an_evaluation_are_played_and_not_trained_again(cli, quick):
+    first = cli(*COMPARE)[1]
+    for file in [*Path("out").rglob("evaluation.csv"), *Path("out").rglob("checkpoint.zip")]:
+        file.unlink()
+    before = run_files()
+    assert cli(*COMPARE)[1] == first
+    assert before.items() < run_files().items()
+
+
+@pytest.mark.slow
+def test_workers_can_step_environments_in_subprocesses(cli, quick):
+    flags = ("vec_env=subprocess", "none.n_envs=2", "--seeds", 1, "--workers", 2)
+    assert (cli(*COMPARE, *flags)[0], [row["final_return"] for row in rows("out/results.csv")]) == (0, ["1.0"] * 2)

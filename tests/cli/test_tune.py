@@ -15,7 +15,7 @@ from optuna.trial import TrialState
 
 from sb3_explore.tuning.storage import open_study
 from sb3_explore.tuning.workers import retry_lost_trials
-from tests.cli.commands import QUICK, ROOT, episodes, start, wait_for
+from tests.cli.commands import QUICK, ROOT, episodes, rows, start, wait_for
 
 SMALL = ("--env", "CartPole-v1", "--seeds", 1, "--finalists", 2, "--finalist-seeds", 1, "--study-name", "small")
 TUNE = ("tune", *SMALL, "--episodes", 4, "--out", "study")
@@ -62,6 +62,31 @@ def test_a_study_names_a_winner_and_resumes_without_losing_or_repeating(cli):
     assert are_distinct(finished())
     with Path("study/trials.csv").open() as file:
         assert sum(bool(row["finalist_costs"]) for row in csv.DictReader(file)) == 2
+
+
+@pytest.mark.parametrize(
+    ("target", "words", "cost", "reached"),
+    [
+        ([], "a cost of -5e-06 (minus the mean return)", "-5e-06", ""),
+        (["--target-return", 1e-5], "a cost of 6.66667 (none of 1 runs reached the target)", "6.6666667", "0"),
+        (["--target-return", 4e-6], "4 episodes to the target", "4.0", "1"),
+    ],
+)
+def test_every_report_gives_the_true_cost_and_how_many_runs_reached_the_target(
+    cli, monkeypatch, target, words, cost, reached
+):
+    drawn = []
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda figure, path, **_: drawn.append(figure) or path.touch()
+    )
+    task = ("--env", "tests.cli.tasks:Counted-v0", "--set", "env_kwargs.payoff=2.5e-6")
+    _, out, err = cli(*TUNE, *task, *target, "--trials", 1)
+    (row,) = rows("study/trials.csv")
+    assert (words in out, words in err) == (True, True)
+    assert (row["cost"], row["seed_costs"], row["finalist_costs"]) == (cost, f"[{cost}]", f"[{cost}]")
+    assert row["seeds_reached"] == row["finalist_seeds_reached"] == reached
+    label = {"": "complete", "0": "none reached the target", "1": "all runs reached the target"}[reached]
+    assert drawn[0].legends[0].get_texts()[0].get_text() == label
 
 
 def test_the_winner_is_chosen_on_the_fresh_seeds(cli, monkeypatch):

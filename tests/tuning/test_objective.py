@@ -8,11 +8,12 @@ from sb3_explore.experiments import Settings
 from sb3_explore.experiments.algorithms import ALGORITHMS
 from sb3_explore.experiments.runs.scores import Scoreboard
 from sb3_explore.tuning import Objective
-from sb3_explore.tuning.cost import cost
+from sb3_explore.tuning.cost import cost, describe_cost, rounded, run_cost
 from sb3_explore.tuning.report import write_trials
 from sb3_explore.tuning.space import default_space
 
 WITH_DEFAULTS = "tests.cli.tasks:with_defaults-v0"
+COUNTED = "tests.cli.tasks:Counted-v0"
 QUICK = {"env": "CartPole-v1", "episodes": 4}
 
 
@@ -70,7 +71,42 @@ def test_a_pruner_stops_a_trial_before_its_later_seeds():
     study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=0, n_warmup_steps=2))
     study.optimize(Objective(**QUICK, seeds=3), n_trials=1)
     assert study.trials[0].state == optuna.trial.TrialState.PRUNED
+    assert list(study.trials[0].intermediate_values) == [0, 1, 2, 3]
+
+
+def test_a_long_run_is_pruned_before_its_end():
+    study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=0, n_warmup_steps=2))
+    study.optimize(Objective(env=COUNTED, episodes=300, target_return=9, learning_starts=1e9, seeds=1), n_trials=1)
     assert list(study.trials[0].intermediate_values) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("unit", [1, 2.5e-6])
+def test_a_trial_is_judged_by_its_final_agent_and_not_by_its_search(unit):
+    def cost_at(**target):
+        task = {"env": COUNTED, "episodes": 3, "env_kwargs": {"payoff": unit, "search": True}}
+        return run_cost(Settings.resolve(task, **target), seed=0)
+
+    assert rounded(cost_at()) == -2 * unit
+    assert 2.99 < cost_at(target_return=2 * unit) <= 3
+    assert cost_at(target_return=4 * unit) == pytest.approx(3 * (1 + 2 / 3))
+
+
+def test_coverage_breaks_ties_and_outweighs_no_return_however_small():
+    costs = [cost_of([value], cells, target_return="none") for value, cells in [(6e-8, 1), (5e-8, 999), (0, 9), (0, 1)]]
+    assert costs == sorted(set(costs))
+    assert list(map(rounded, costs)) == [-6e-8, -5e-8, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("costs", "words"),
+    [
+        ([100, 200], "150 episodes to the target"),
+        ([100, 200.5, 299.5], "a cost of 200 (1 of 3 runs reached the target)"),
+        ([300, 400], "a cost of 350 (none of 2 runs reached the target)"),
+    ],
+)
+def test_a_cost_is_called_a_time_to_the_target_only_if_every_run_got_there(costs, words):
+    assert describe_cost(Settings.resolve(episodes=200), costs) == words
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -110,7 +146,7 @@ def test_every_default_space_names_real_settings(algorithm, exploration):
 def test_text_in_the_csv_stays_text(tmp_path):
     study = optuna.create_study()
     study.optimize(lambda trial: len(trial.suggest_categorical("=name", ["=1+1"])) - 5.0, n_trials=1)
-    write_trials(study, {}, tmp_path / "trials.csv")
+    write_trials(study, Settings.resolve(), {}, tmp_path / "trials.csv")
     header, row = (tmp_path / "trials.csv").read_text().splitlines()
     assert (header.endswith(",'=name"), row.endswith(",'=1+1"), row.split(",")[2]) == (True, True, "-1.0")
 

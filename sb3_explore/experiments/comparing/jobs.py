@@ -10,13 +10,18 @@ from typing import NamedTuple
 
 import torch as th
 
-from sb3_explore.experiments.comparing.plan import Job
+from sb3_explore.experiments.comparing.plan import Job, check_goes_on
 from sb3_explore.experiments.processes import SECONDS_TO_STOP, WorkerDied, map_in_processes
 from sb3_explore.experiments.runs.evaluation import evaluate
 from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested
+from sb3_explore.experiments.runs.learning import is_finished
 from sb3_explore.experiments.runs.training import train
 from sb3_explore.experiments.settings import Settings
+
+#: How many episodes a final agent is judged by, unless the user says.
+EVALUATION_EPISODES = 20
+ERROR = "error.txt"
 
 
 class Failure(NamedTuple):
@@ -35,15 +40,27 @@ class Failure(NamedTuple):
 Outcomes = Generator[tuple[Job, Failure | None], None, None]
 
 
+def is_trained(run: RunFolder, settings: Settings) -> bool:
+    if not run.summary.exists() or (run.path / ERROR).exists():
+        return False
+    # Episodes are written ahead of the checkpoint, so only those that the summary knows of have been saved.
+    summary, board = run.read_summary(), run.read_episodes()
+    return summary.get("episodes") == len(board) and is_finished(settings, board, summary["timesteps"])
+
+
 def run_job(job: Job, on_progress: Callable[[float], None]) -> Failure | None:
-    """Start or resume a run. Its failure is returned, so that the other runs go on."""
+    """Do what a run still lacks. Its failure is returned, so that the other runs go on."""
     folder = RunFolder(job.path)
     try:
         # The worker of a killed comparison may still be saving this run.
         with folder.locked(wait=2 * SECONDS_TO_STOP):
-            has_begun = folder.config.exists()
-        train(Settings.resolve(job.config), job.path, has_begun, figure_freq=sys.maxsize, on_progress=on_progress)
-        if job.evaluate:
+            if folder.config.exists():
+                check_goes_on(folder, Settings.resolve(job.config))
+        for budget in (*job.earlier_budgets, {}):
+            if not is_trained(folder, settings := Settings.resolve(job.config, budget)):
+                folder.evaluation.unlink(missing_ok=True)  # it was another agent's
+                train(settings, job.path, folder.config.exists(), figure_freq=sys.maxsize, on_progress=on_progress)
+        if job.evaluate and len(folder.read_evaluation()) != job.evaluate:
             folder.write_evaluation(*(each.tolist() for each in evaluate(job.path, job.evaluate, job.config["seed"])))
     except (Exception, SystemExit) as error:
         return Failure.of(error)

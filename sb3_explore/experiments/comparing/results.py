@@ -6,6 +6,9 @@ from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from sb3_explore.experiments.comparing.plan import Experiment
 from sb3_explore.experiments.comparing.statistics import (
     bootstrap_interval,
@@ -14,6 +17,7 @@ from sb3_explore.experiments.comparing.statistics import (
 )
 from sb3_explore.experiments.output import as_cell
 from sb3_explore.experiments.runs.scores import Scoreboard
+from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.tables import NONE
 from sb3_explore.files import replacing
 
@@ -26,16 +30,19 @@ class RunResult:
     algorithm: str
     exploration: str
     seed: int
-    #: Means over the evaluation, or else the last 100 training episodes, or None if no episode ended.
+    #: Means over the fresh episodes that its best agent played.
     final_return: float | None = None
     final_length: float | None = None
     coverage: int | None = None
+    #: When the running average of its training episodes first reached the target.
     solved_at_episode: int | None = None
     episodes: int | None = None
     timesteps: int | None = None
     #: Inside the comparison's folder.
     folder: str = ""
     error: str | None = None
+    #: Whether its best agent reached the target in those fresh episodes, or None if there is no target.
+    solved: bool | None = None
 
     @classmethod
     def of(cls, experiment: Experiment, seed: int, outcome: Scoreboard | str) -> "RunResult":
@@ -49,11 +56,17 @@ class RunResult:
         summary = folder.read_summary()
         result.coverage, result.timesteps = summary.get("coverage"), summary["timesteps"]
         result.solved_at_episode, result.episodes = outcome.solved_at, len(outcome)
-        if experiment.evaluate:
-            result.final_return, result.final_length = map(fmean, zip(*folder.read_evaluation(), strict=True))
-        elif len(outcome):
-            result.final_return, result.final_length = outcome.mean_return, outcome.mean_length
+        returns, lengths = zip(*folder.read_evaluation(), strict=True)
+        result.final_return, result.final_length = fmean(returns), fmean(lengths)
+        if (target := outcome.target_score) is not None:
+            scores, share = played_scores(settings, returns, lengths), settings.target_share
+            result.solved = bool(fmean(scores) >= target if share is None else np.mean(scores >= target) > share)
         return result
+
+
+def played_scores(settings: Settings, returns: ArrayLike, lengths: ArrayLike) -> np.ndarray:
+    """Return what each played episode is judged by, the higher the better: its return, or minus its length."""
+    return np.asarray(returns) if settings.target_length is None else -np.asarray(lengths)
 
 
 @dataclass
@@ -91,7 +104,7 @@ def score(experiment: Experiment, runs: Sequence[RunResult]) -> Score:
         final_return=_middle(returns),
         interval=bootstrap_interval(returns) if len(returns) > 1 else None,
         final_length=None if settings.target_length is None else _middle(_known(own, "final_length")),
-        solved=len(_known(own, "solved_at_episode")) if settings.has_target and failed < len(own) else None,
+        solved=sum(bool(run.solved) for run in own) if settings.has_target and failed < len(own) else None,
         beats_control=probability_of_improvement(returns, control) if returns and control else None,
         coverage=_middle(_known(own, "coverage")),
     )
@@ -111,6 +124,8 @@ class Comparison:
 
     runs: list[RunResult]
     scores: list[Score]
+    #: How many fresh episodes each run's best agent played.
+    evaluation_episodes: int
 
     @property
     def failed(self) -> list[RunResult]:
@@ -132,7 +147,7 @@ class Comparison:
                 for index, column in enumerate(columns)
             ]
             tables.append("\n".join([env, *("  ".join(line) for line in zip(*aligned, strict=True))]))
-        return "\n\n".join(tables)
+        return "\n\n".join([*tables, f"Each run's best agent played {self.evaluation_episodes} fresh episode(s)."])
 
 
 def _cells(score: Score) -> dict[str, str]:

@@ -3,27 +3,27 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from sb3_explore.errors import UsageError, check_integer
 from sb3_explore.experiments.comparing.cluster import connect, recall_runs, run_on_cluster
-from sb3_explore.experiments.comparing.jobs import Outcomes, run_locally
-from sb3_explore.experiments.comparing.plan import Experiment, Job, plan
+from sb3_explore.experiments.comparing.jobs import ERROR, EVALUATION_EPISODES, Outcomes, is_trained, run_locally
+from sb3_explore.experiments.comparing.plan import Experiment, Job, check_goes_on, plan
 from sb3_explore.experiments.comparing.results import Comparison, RunResult, score
 from sb3_explore.experiments.figures.bands import Curves, save_curves
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.processes import MAX_WORKERS
-from sb3_explore.experiments.runs.folder import RunFolder, locked
+from sb3_explore.experiments.runs.folder import locked
 from sb3_explore.experiments.runs.interrupts import deferring_signals
-from sb3_explore.experiments.runs.learning import is_finished
 from sb3_explore.experiments.runs.progress import RunsBar
-from sb3_explore.experiments.settings.tables import read_text
+from sb3_explore.experiments.settings import Settings
+from sb3_explore.experiments.settings.tables import Table, read_text
 from sb3_explore.files import refuse_taken, remove_drafts, replacing
 
 MAX_SEEDS = 1_000
 FILES = RESULTS, CURVES = "results.csv", "curves.png"
-ERROR = "error.txt"
 _FIRST_COLUMNS = "env,algorithm,exploration,seed,final_return,"
 
 
@@ -39,23 +39,27 @@ def compare(
 ) -> Comparison:
     """Train each combination of task, algorithm and bonus on several seeds, and write results.csv and curves.png.
 
-    Runs that ``out`` holds already are kept or resumed. A run that fails is in the result's ``failed``.
+    Runs that ``out`` holds already are kept or resumed, with their stored settings wherever none is named here.
+    A run that fails is in the result's ``failed``.
 
     :param layers: tables of settings, each laid over the last
     :param seeds: how many, counting up from the setting ``seed``
     :param workers: processes on this machine. With more than one, call this under ``if __name__ == "__main__":``.
     :param scheduler: the address of a ``dask.distributed`` cluster, which runs everything in place of ``workers``
-    :param evaluate: judge each run by so many episodes of its best agent, in place of its last training episodes
+    :param evaluate: how many fresh episodes each run's best agent is judged by. With 0, it is as many as the stored
+        runs were judged by, or else 20.
     :param settings: more settings. ``env``, ``algorithm`` and ``exploration`` may be lists.
     """
     seeds, workers = check_integer("seeds", seeds, 1, MAX_SEEDS), check_integer("workers", workers, 1, MAX_WORKERS)
     if scheduler is not None and workers > 1:
         raise UsageError("Give --workers or --scheduler, not both. A cluster has its own workers.")
-    folder = Path(out)
-    experiments = plan([*layers, settings], seeds, folder, check_integer("evaluate", evaluate, 0))
+    folder, evaluate = Path(out), check_integer("evaluate", evaluate, 0)
+    experiments = plan([*layers, settings], seeds, folder)
     with deferring_signals(), locked(folder), ExitStack() as stack:
         _check_folder(folder)
-        jobs = _missing_jobs(experiments)
+        played = (len(run.read_evaluation()) for experiment in experiments for run in experiment.stored_runs())
+        evaluate = evaluate or max(played, default=0) or EVALUATION_EPISODES
+        jobs = _missing_jobs(experiments, evaluate)
         client = stack.enter_context(connect(scheduler)) if scheduler is not None and jobs else None
         recall_runs(folder)
         remove_drafts(folder)
@@ -63,7 +67,7 @@ def compare(
         with closing(RunsBar(total, total - len(jobs), is_shown=progress_bar)) as bar:
             outcomes = run_on_cluster(client, jobs, folder) if client else run_locally(jobs, workers, bar.advance)
             errors = _collect(outcomes, bar)
-        return _report(experiments, errors, folder)
+        return _report(experiments, errors, evaluate, folder)
 
 
 def _check_folder(folder: Path) -> None:
@@ -73,25 +77,33 @@ def _check_folder(folder: Path) -> None:
         refuse_taken(folder, FILES)
 
 
-def _missing_jobs(experiments: Sequence[Experiment]) -> list[Job]:
+def _missing_jobs(experiments: Sequence[Experiment], evaluate: int) -> list[Job]:
     """Return the runs that are not finished, seed by seed, so that every experiment has results early."""
+    for experiment in experiments:
+        for run in experiment.stored_runs():
+            check_goes_on(run, experiment.settings)
     jobs: list[Job] = []
     for experiment in experiments:
-        experiment.check_stored()
-        if seeds := [seed for seed in experiment.seeds if not _is_done(experiment, experiment.folder(seed))]:
+        settings, runs = experiment.settings, {seed: experiment.folder(seed) for seed in experiment.seeds}
+        if seeds := [
+            s for s, run in runs.items() if len(run.read_evaluation()) != evaluate or not is_trained(run, settings)
+        ]:
             experiment.check_runnable()
-        jobs += map(experiment.job, seeds)
+            config, earlier = settings.to_table(), _earlier_budgets(settings, experiments)
+            jobs += [Job(config | {"seed": seed}, runs[seed].path.absolute(), evaluate, earlier) for seed in seeds]
     return sorted(jobs, key=lambda job: job.config["seed"])
 
 
-def _is_done(experiment: Experiment, run: RunFolder) -> bool:
-    if not run.summary.exists() or (run.path / ERROR).exists():
-        return False
-    if experiment.evaluate and len(run.read_evaluation()) != experiment.evaluate:
-        return False
-    # Episodes are written ahead of the checkpoint, so only those that the summary knows of have been saved.
-    summary, board = run.read_summary(), run.read_episodes()
-    return summary.get("episodes") == len(board) and is_finished(experiment.settings, board, summary["timesteps"])
+def _earlier_budgets(settings: Settings, experiments: Sequence[Experiment]) -> list[Table]:
+    """Return the smaller budgets that the stored runs of the same task and algorithm have had, in rising order.
+
+    Schedules follow the budget, so a run that went straight to the larger one would not be a fair rival to those.
+    """
+    alike = attrgetter("env", "algorithm", "episodes", "timesteps")
+    runs = [run for each in experiments if alike(each.settings) == alike(settings) for run in each.stored_runs()]
+    unit = "episodes" if settings.episodes else "timesteps"
+    budgets = {table.get(unit, 0) for run in runs for table in (*run.read_earlier_budgets(), run.read_config())}
+    return [{unit: budget} for budget in sorted(budgets) if 0 < budget < settings.budget]
 
 
 def _collect(outcomes: Outcomes, bar: RunsBar) -> dict[Path, str]:
@@ -109,7 +121,7 @@ def _collect(outcomes: Outcomes, bar: RunsBar) -> dict[Path, str]:
     return errors
 
 
-def _report(experiments: Sequence[Experiment], errors: Mapping[Path, str], folder: Path) -> Comparison:
+def _report(experiments: Sequence[Experiment], errors: Mapping[Path, str], evaluate: int, folder: Path) -> Comparison:
     runs, curves = [], []
     for experiment in experiments:
         settings = experiment.settings
@@ -122,7 +134,7 @@ def _report(experiments: Sequence[Experiment], errors: Mapping[Path, str], folde
             if not isinstance(outcome, str):
                 curves[-1].boards.append(outcome)
                 curves[-1].coverage.append(run.read_coverage())
-    comparison = Comparison(runs, [score(experiment, runs) for experiment in experiments])
+    comparison = Comparison(runs, [score(experiment, runs) for experiment in experiments], evaluate)
     comparison.write_csv(folder / RESULTS)
     with warning_on_failure(f"Saving {folder / CURVES}"):
         save_curves(curves, folder / CURVES)
