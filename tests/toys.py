@@ -266,3 +266,40 @@ def reference_reward(window, gamma, bonus_coef, reward_coef=1.0):
 def value_of(critic):
     """Return a critic as a function from one observation to a number."""
     return lambda observation: critic(th.as_tensor(observation)[None]).item()
+
+
+class Reusing(gym.Env):
+    """Counts to three in one array, which every observation and one info share. Its return needs float64."""
+
+    observation_space = spaces.Dict(count=spaces.Box(0, 9, (1,)))
+    action_space = spaces.Discrete(2)
+    REWARDS = (1e-9, 2e-18, 3e-9)
+    RETURN = 1e-9 + 2e-18 + 3e-9
+
+    def __init__(self):
+        self.count = np.zeros(1, np.float32)
+        self.observation, self.info = {"count": self.count}, {"count": self.count, "seen": []}
+
+    def reset(self, seed=None, options=None):
+        self.count[:] = 0
+        self.info["seen"].clear()
+        return self.observation, self.info
+
+    def step(self, action):
+        self.count += 1
+        self.info["seen"].append(count := int(self.count[0]))
+        return self.observation, self.REWARDS[count - 1], False, count == 3, self.info
+
+    @classmethod
+    def check(cls, venv):
+        """Play two episodes in a ``VecEnv`` of these, and only then look at what it gave."""
+        venv.reset()
+        steps = [venv.step(np.zeros(venv.num_envs, int)) for _ in range(6)]
+        for count, (observations, _, dones, infos) in zip([1, 2, 3] * 2, steps, strict=True):
+            info = infos[-1]
+            assert observations["count"][-1] == count % 3
+            assert (info["count"], info["seen"]) == (count, [1, 2, 3][:count])
+            assert dones[-1] == ("episode" in info) == ("terminal_observation" in info) == (count == 3)
+            if dones[-1]:
+                assert (info["terminal_observation"]["count"], info["TimeLimit.truncated"]) == (3, True)
+                assert (info["episode"]["r"], info["episode"]["l"]) == (cls.RETURN, 3)

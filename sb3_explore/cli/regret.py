@@ -56,8 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_explore.experiments.environments import make_bare_env
     from sb3_explore.experiments.regret import compare, parse_agent, write_csv
+    from sb3_explore.experiments.settings.making import make_bare_env
 
     first_seed = check_integer("--seed", args.seed, 0)
     seeds = range(first_seed, first_seed + check_integer("--seeds", args.seeds, high=1_000_000))

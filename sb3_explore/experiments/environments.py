@@ -1,56 +1,63 @@
-"""Making the environments of a run."""
+"""Making the environments of a run: in this process, in a process each, or in envpool."""
 
-import math
-from functools import partial, reduce
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
-from sb3_explore.envs.vector import DirectVecEnv
+from sb3_explore.envs.adapters import check_spaces
+from sb3_explore.envs.vector import DirectVecEnv, ExactMonitor, FiniteSteps, StepThenResetVecEnv
 from sb3_explore.errors import UsageError
+from sb3_explore.experiments.pools import in_envpool
 from sb3_explore.experiments.runs.limits import check_frames
 from sb3_explore.experiments.settings import Settings
-from sb3_explore.experiments.settings.env_ids import registered_id
-from sb3_explore.experiments.settings.making import make_bare_env, wrap
-from sb3_explore.experiments.vec_envs import in_envpool, in_subprocesses
+from sb3_explore.experiments.settings.env_ids import ONLY_OF_ENVPOOL, registered_id
+from sb3_explore.experiments.settings.making import make_bare_env, wrap_all
+from sb3_explore.experiments.settings.tables import without
 from sb3_explore.features.spaces import parts
 
 _FINISHED = "finished_episode"
 
 
-class NonFiniteStep(FloatingPointError):
-    """The environment returned NaN or infinity. It is raised before the agent, its replay or its bonus sees that."""
-
-
-def _not_finite(what: str) -> NonFiniteStep:
-    return NonFiniteStep(f"The environment returned {what} that is not finite.")
-
-
-def make_envs(settings: Settings, step_limit: int | None = None, n_envs: int | None = None) -> VecEnv:
+def make_envs(
+    settings: Settings, step_limit: int | None = None, n_envs: int | None = None, is_stored: bool = False
+) -> VecEnv:
     """Return the run's environments, before any ``VecNormalize``.
 
     :param step_limit: for an environment that has none
+    :param n_envs: in place of the run's
+    :param is_stored: the run exists already, so it keeps its task in envpool even if a new run would be refused
     """
     n_envs = n_envs or settings.n_envs
+    # By its spec, since a worker process may lack what this one has registered.
+    make = partial(_make_env, settings, gym.spec(registered_id(settings.env)), step_limit)
     if settings.vec_env == "envpool":
-        venv = in_envpool(settings, n_envs)
+        venv = in_envpool(settings, n_envs, step_limit, is_stored)
     else:
-        # By its spec, since a worker process may lack what this one has registered.
-        make = partial(_make_env, settings, gym.spec(registered_id(settings.env)), step_limit)
-        venv = in_subprocesses(make, n_envs) if settings.vec_env == "subprocess" else DirectVecEnv([make] * n_envs)
-        venv = _ReportInStep(venv) if settings.wrappers else venv
-    venv = _RequireFinite(venv)
-    if settings.frame_stack > 1:
-        if not all(isinstance(part, spaces.Box) for part in parts(venv.observation_space)):
-            raise UsageError(f"frame_stack needs Box observations, not {venv.observation_space}.")
-        check_frames(settings, venv.observation_space)
-        venv = VecFrameStack(venv, settings.frame_stack)
-    return reduce(wrap, settings.vec_wrappers, venv)
+        venv = (_InSubprocesses if settings.vec_env == "subprocess" else _InProcess)(make, n_envs, settings)
+    stack = [partial(_stack_frames, settings=settings)] if settings.frame_stack > 1 else []
+    return wrap_all(venv, [*stack, *settings.vec_wrappers])
+
+
+def in_process(settings: Settings) -> Settings:
+    """Return the settings of the same task, as Gymnasium makes it in this process."""
+    env_kwargs = without(settings.env_kwargs, ONLY_OF_ENVPOOL if settings.vec_env == "envpool" else ())
+    return replace(settings, vec_env="dummy", env_kwargs=env_kwargs)
+
+
+def _stack_frames(venv: VecEnv, settings: Settings) -> VecEnv:
+    if not all(isinstance(part, spaces.Box) for part in parts(venv.observation_space)):
+        raise UsageError(f"frame_stack needs Box observations, not {venv.observation_space}.")
+    check_frames(settings, venv.observation_space)
+    return VecFrameStack(venv, settings.frame_stack)
 
 
 def _make_env(settings: Settings, spec: EnvSpec, step_limit: int | None) -> gym.Env:
@@ -59,47 +66,27 @@ def _make_env(settings: Settings, spec: EnvSpec, step_limit: int | None) -> gym.
     if step_limit and not (env.spec and env.spec.max_episode_steps):
         env = gym.wrappers.TimeLimit(env, step_limit)
     # Beneath the user's wrappers, so that the return is the environment's own whatever they do to the reward.
-    env = monitor = _Monitor(env, reports=not settings.wrappers)
-    for wrapper in settings.wrappers:
-        env = wrap(env, wrapper)
-    if settings.wrappers:
-        env = _ReportOnReset(env, monitor)
-    return env if _is_readable(env.observation_space) else _flattened(env, settings.env)
+    monitor = ExactMonitor(env, reports=not settings.wrappers)
+    report = [partial(_ReportOnReset, monitor=monitor)] if settings.wrappers else []
+    return wrap_all(monitor, [*settings.wrappers, *report, _readable])
+
+
+def _readable(env: gym.Env) -> gym.Env:
+    """Flatten observations that SB3's policies do not take as they are, and refuse those that stay so."""
+    if not _is_readable(env.observation_space):
+        with suppress(NotImplementedError, ValueError, TypeError):
+            if env.observation_space.is_np_flattenable:
+                env = gym.wrappers.FlattenObservation(env)
+    check_spaces(env)
+    return env
 
 
 def _is_readable(space: spaces.Space, is_nested: bool = False) -> bool:
-    """Tell whether SB3's policies take this space as it is."""
     if isinstance(space, spaces.Dict):
         return not is_nested and all(_is_readable(part, is_nested=True) for part in space.values())
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return not space.start.any() and len(space.shape or ()) <= 1
     return isinstance(space, spaces.Box | spaces.MultiBinary) and space.shape != ()
-
-
-def _flattened(env: gym.Env, name: str) -> gym.Env:
-    try:
-        return gym.wrappers.FlattenObservation(env)
-    except (NotImplementedError, ValueError, TypeError) as error:
-        raise UsageError(f"SB3 cannot read {name}'s observations, {env.observation_space}. Add a wrapper.") from error
-
-
-class _Monitor(Monitor):
-    """Stops at a reward that is not finite, which would spoil the reported return even if a wrapper hid it.
-
-    :param reports: whether to put episodes in ``info``. ``RecordEpisodeStatistics`` fails if one is there already.
-    """
-
-    def __init__(self, env: gym.Env, reports: bool) -> None:
-        super().__init__(env)
-        self._reports = reports
-
-    def step(self, action: Any) -> Any:
-        result = super().step(action)
-        if not math.isfinite(self.rewards[-1]):
-            raise _not_finite("a reward")
-        if not self._reports:
-            result[-1].pop("episode", None)
-        return result
 
 
 class _ReportOnReset(gym.Wrapper):
@@ -109,55 +96,99 @@ class _ReportOnReset(gym.Wrapper):
     life, while the game goes on. Only the reset tells the two apart.
     """
 
-    def __init__(self, env: gym.Env, monitor: Monitor) -> None:
+    def __init__(self, env: gym.Env, monitor: ExactMonitor) -> None:
         super().__init__(env)
         self._monitor = monitor
 
     def reset(self, **kwargs: Any) -> Any:
-        rewards = self._monitor.rewards
+        episode = self._monitor.episode_so_far
         observation, info = self.env.reset(**kwargs)
-        if self._monitor.rewards is not rewards:  # the Monitor starts a new list when it is reset
-            info = info | {_FINISHED: {"r": round(sum(rewards), 6), "l": len(rewards)}}
-        return observation, info
+        return observation, info | {_FINISHED: None if self._monitor.episode_so_far is episode else episode}
 
 
-class _ReportInStep(VecEnvWrapper):
+class _ReportInStep(FiniteSteps):
     """Moves what ``_ReportOnReset`` reports into the last step's ``info``, where SB3 looks for an episode."""
 
-    def reset(self) -> Any:
-        return self.venv.reset()
+    reset_infos: list[dict[str, Any]]
 
     def step_wait(self) -> Any:
-        observations, rewards, dones, infos = self.venv.step_wait()
+        _, _, dones, infos = step = super().step_wait()
         for index in dones.nonzero()[0]:
-            infos[index].pop("episode", None)  # a wrapper's own count
-            if _FINISHED in (reset_info := self.venv.reset_infos[index]):
-                infos[index]["episode"] = reset_info[_FINISHED]
-        return observations, rewards, dones, infos
+            if _FINISHED in (reset_info := self.reset_infos[index]):
+                infos[index].pop("episode", None)  # a wrapper's own count
+                if reset_info[_FINISHED] is not None:
+                    infos[index]["episode"] = reset_info[_FINISHED]
+        return step
 
 
-class _RequireFinite(VecEnvWrapper):
-    """Stops at NaN or infinity, which would stay in the replay buffer, the normaliser or the bonus for good."""
+def _too_many_copies(settings: Settings, n_envs: int, cause: str) -> UsageError:
+    return UsageError(
+        f"One copy of {settings.env} can be made, but not {n_envs}: {cause}. "
+        "Lower n_envs, to 1 if only one may be open at a time."
+    )
 
-    def reset(self) -> Any:
-        observations = self.venv.reset()
-        _require_finite(observations)
-        return observations
+
+class _InProcess(_ReportInStep, DirectVecEnv):
+    def __init__(self, make: Callable[[], gym.Env], n_envs: int, settings: Settings) -> None:
+        with ExitStack() as on_failure:
+            first = on_failure.enter_context(make())
+            try:
+                super().__init__([lambda: first] + [lambda: on_failure.enter_context(make())] * (n_envs - 1))
+            except Exception as error:
+                raise _too_many_copies(settings, n_envs, repr(error)) from error
+            on_failure.pop_all()
+
+
+class _InSubprocesses(_ReportInStep, StepThenResetVecEnv):
+    def __init__(self, make: Callable[[], gym.Env], n_envs: int, settings: Settings) -> None:
+        make().close()  # bad settings are refused at once, and with their traceback
+        try:
+            super().__init__([partial(_make_in_worker, make)] * n_envs)
+        except _NotMade as failure:
+            self.close()
+            if n_envs == 1:
+                raise UsageError(f"Cannot make {settings.env} in a process of its own: {failure}") from failure
+            raise _too_many_copies(settings, n_envs, str(failure)) from failure
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        values = super().get_attr(attr_name, indices)
+        for value in values:
+            if isinstance(value, _NotMade):
+                raise value
+        return values
 
     def step_wait(self) -> Any:
-        observations, rewards, dones, infos = self.venv.step_wait()
-        _require_finite(observations)
-        for info in infos:
-            if "terminal_observation" in info:
-                _require_finite(info["terminal_observation"])
-        if not math.isfinite(sum(rewards.tolist())):
-            raise _not_finite("a reward")
-        return observations, rewards, dones, infos
+        try:
+            return super().step_wait()
+        except (EOFError, ConnectionError) as error:
+            raise ChildProcessError("The process of an environment ended. Any error that it had is above.") from error
+
+    def close(self) -> None:
+        with suppress(EOFError, OSError):  # a worker has died
+            super().close()
+        for process in self.processes:
+            process.kill()
 
 
-def _require_finite(observations: Any) -> None:
-    for part in observations.values() if isinstance(observations, dict) else [observations]:
-        array = np.asarray(part)
-        # On the few numbers of one step, counting is twice as fast as all().
-        if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
-            raise _not_finite("an observation")
+def _make_in_worker(make: Callable[[], gym.Env]) -> gym.Env:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, and the run must first be saved
+    try:
+        return make()
+    except Exception as error:
+        return _FailedEnv(error)
+
+
+class _NotMade(Exception):
+    """Why a worker has no environment."""
+
+
+class _FailedEnv(gym.Env):
+    """Keeps a worker alive to tell of its error, which would otherwise arrive as a broken pipe."""
+
+    observation_space = action_space = spaces.Discrete(1)
+
+    def __init__(self, error: Exception) -> None:
+        self._failure = _NotMade(repr(error))
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return self._failure  # SB3 asks each worker for its render_mode as soon as it starts

@@ -9,12 +9,14 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, VecExtractDictObs, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecExtractDictObs
 
 from sb3_explore import BonusDQN, CountBonus, DualCriticPPO, UsageError, VecBonusWrapper, as_vec_env
-from tests.toys import OWN, PLANE, Probe, Scripted, tiny, weights
+from sb3_explore.envs.vector import DirectVecEnv, ExactMonitor
+from tests.toys import OWN, PLANE, Probe, Reusing, Scripted, tiny, weights
 
 MODES = list(getattr(gym.vector, "AutoresetMode", ()))
+KINDS = ["SyncVectorEnv", pytest.param("AsyncVectorEnv", marks=pytest.mark.slow)]
 SCRIPT = [((3, True), (4, False)), ((1, False), (5, True))]
 
 
@@ -30,14 +32,13 @@ def outcome(algorithm, env):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("algorithm", [*OWN, A2C])
-@pytest.mark.parametrize("kind", ["SyncVectorEnv", pytest.param("AsyncVectorEnv", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_gymnasium_vector_environment_gives_the_same_run(kind, algorithm, mode):
     space = spaces.Dict(place=PLANE, room=spaces.Discrete(4)) if algorithm is DualCriticPPO else PLANE
     makers = [partial(Scripted, episodes, space, seed=seed) for seed, episodes in enumerate(SCRIPT)]
     theirs = getattr(gym.vector, kind)(makers, autoreset_mode=mode)
-    for found, expected in zip(
-        outcome(algorithm, theirs), outcome(algorithm, VecMonitor(DummyVecEnv(makers))), strict=True
-    ):
+    dummy = DummyVecEnv([lambda make=make: ExactMonitor(make()) for make in makers])
+    for found, expected in zip(outcome(algorithm, theirs), outcome(algorithm, dummy), strict=True):
         assert_array_equal(found, expected)
 
 
@@ -47,6 +48,106 @@ def test_an_environments_own_info_arrives(mode):
     venv.reset()
     first, last = (venv.step(np.zeros(2, int))[3][1] for _ in range(2))
     assert (first, "is_success" in last, last["episode"]["l"]) == ({}, True, 2)
+
+
+def test_the_direct_steps_are_those_of_dummy_vec_env():
+    histories = []
+    for cls in DummyVecEnv, DirectVecEnv:
+        venv = cls([partial(gym.make, "MountainCar-v0", max_episode_steps=limit) for limit in (2, 3)])
+        venv.seed(0)
+        histories.append([venv.reset(), *(venv.step(np.array([0, action % 3])) for action in range(5))])
+    np.testing.assert_equal(*histories)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_reused_observations_and_infos_arrive_as_they_were_with_the_true_return(kind, mode):
+    venv = as_vec_env(getattr(gym.vector, kind)([Reusing] * 2, autoreset_mode=mode, copy=False))
+    Reusing.check(venv)
+    venv.close()
+
+
+@pytest.mark.slow
+def test_so_they_do_from_a_users_own_subprocesses():
+    venv = SubprocVecEnv([lambda: ExactMonitor(Reusing())])
+    Reusing.check(BonusDQN("MultiInputPolicy", venv).env)
+    venv.close()
+
+
+class Levels(gym.Wrapper):
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1"))
+        self.level = self.resets = 0
+
+    def climb(self, by):
+        self.level += by
+        return self.level
+
+    def reset(self, seed=None, options=None):
+        self.level, self.resets = (options or {}).get("level", self.level), self.resets + 1
+        return super().reset(seed=seed)
+
+
+def reach_members(venv):
+    yield venv.env_method("climb", 5, indices=1), venv.env_method("climb", by=1, indices=[2, 0])
+    venv.set_attr("level", 9, indices=-1)
+    yield venv.get_attr("level"), venv.get_attr("level", [2]), venv.get_attr("spec")[0].id
+    yield venv.has_attr("climb"), venv.has_attr("fall"), venv.env_is_wrapped(Levels), venv.env_is_wrapped(ExactMonitor)
+    with pytest.raises(AttributeError):
+        venv.get_attr("fall")
+    for options in [{"level": 1}, {}, {"level": 3}], {"level": 4}, None:
+        venv.set_options(options)
+        venv.seed(0)
+        yield venv.reset().tolist(), venv.get_attr("level"), venv.get_attr("resets")
+    venv.close()
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.parametrize("kind", KINDS)
+def test_members_are_reached_as_on_dummy_vec_env(kind, mode):
+    venv = as_vec_env(getattr(gym.vector, kind)([Levels] * 3, autoreset_mode=mode))
+    assert list(reach_members(venv)) == list(reach_members(DummyVecEnv([Levels] * 3)))
+
+
+def play_cart_poles(envs):
+    """Return the rewards, the ends and the episodes. The task pays 1 a step."""
+    venv, rng = as_vec_env(envs), np.random.default_rng(0)
+    venv.seed(0)
+    venv.reset()
+    _, rewards, dones, infos = zip(*(venv.step(rng.integers(2, size=4)) for _ in range(100)), strict=True)
+    episodes = [(info["episode"]["r"], info["episode"]["l"]) for row in infos for info in row if "episode" in info]
+    assert len(episodes) == np.sum(dones) > 10
+    assert all(total == length for total, length in episodes)
+    return np.array(rewards), np.array(dones), episodes
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_members_own_statistics_are_reported(mode):
+    def member():
+        return gym.wrappers.NormalizeReward(gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1")))
+
+    rewards, _, _ = play_cart_poles(gym.vector.SyncVectorEnv([member] * 4, autoreset_mode=mode))
+    assert np.median(rewards) < 0.5
+
+
+@pytest.mark.parametrize("mode", MODES[:1])
+def test_a_members_reset_leaves_the_others_sums_in_vector_wrappers_alone(mode):
+    recorder = gym.wrappers.vector.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", 4, "sync"))
+    normalizer = gym.wrappers.vector.NormalizeReward(recorder, gamma=1.0)
+    _, dones, episodes = play_cart_poles(normalizer)
+    assert list(zip(recorder.return_queue, recorder.length_queue, strict=True)) == episodes
+    steps_since_the_last_end = dones[::-1].argmax(axis=0)
+    going_on = steps_since_the_last_end > 0
+    assert_allclose(normalizer.accumulated_reward[going_on], steps_since_the_last_end[going_on], atol=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES[:1])
+def test_workers_that_would_reset_twice_are_refused(mode):
+    envs = gym.vector.AsyncVectorEnv([Reusing], shared_memory=False)
+    with pytest.raises(UsageError, match="shared_memory"):
+        as_vec_env(envs)
+    envs.close()
 
 
 def test_one_that_cannot_reset_a_part_is_refused():

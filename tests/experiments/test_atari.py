@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sb3_explore import UsageError
+from sb3_explore import UsageError, from_preset
 from sb3_explore.experiments import Settings, train
 from sb3_explore.experiments.environments import make_envs
 
@@ -37,7 +37,26 @@ def test_a_run_of_the_preset_keeps_a_small_model(vec_env, tmp_path):
     assert 30e6 < (tmp_path / "model.zip").stat().st_size < 80e6
 
 
-@pytest.mark.parametrize("settings", [{"wrappers": []}, {"env_kwargs": {"frameskip": 4}}])
+@pytest.mark.parametrize(
+    "settings", [{"wrappers": []}, {"env_kwargs": {"frameskip": 4}}, {"env_kwargs": {"obs_type": "ram"}}]
+)
 def test_envpool_refuses_what_it_would_not_do(settings):
     with pytest.raises(UsageError, match=next(iter(settings))):
         make_envs(in_either("envpool", env="ALE/Venture-v5", **settings))
+
+
+@pytest.mark.parametrize(
+    ("env_kwargs", "shape", "frames"),
+    [
+        ({"obs_type": "ram"}, (512,), 4),
+        ({"obs_type": "grayscale"}, (4, 84, 84), 4),
+        ({"frameskip": 4}, (4, 84, 84), 4),
+        ({"frameskip": 2, "obs_type": "ram"}, (512,), 2),
+    ],
+)
+def test_the_presets_wrappers_follow_what_is_asked_of_the_game(env_kwargs, shape, frames):
+    model = from_preset(env="ALE/Pong-v5", env_kwargs=env_kwargs, n_envs=1, n_steps=4, batch_size=4, n_epochs=1).learn(
+        4
+    )
+    assert model.observation_space.shape == shape
+    assert model.env.step(np.zeros(1, int))[3][0]["episode_frame_number"] == 5 * frames

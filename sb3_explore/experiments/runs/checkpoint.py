@@ -86,7 +86,7 @@ def load_checkpoint(folder: RunFolder, settings: Settings, board: Scoreboard) ->
         with archive.open(_STATE) as file:
             state = pickle.load(file)
     check_format_version(folder.checkpoint, state["format_version"], FORMAT_VERSION)
-    venv = make_envs(settings)
+    venv = make_envs(settings, is_stored=True)
     with reading(folder.checkpoint):
         model: Any = agent.load(settings, venv)
         if state.get("replay") is not None:

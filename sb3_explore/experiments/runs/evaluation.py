@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, un
 
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_bool, check_integer
-from sb3_explore.experiments.environments import make_envs
+from sb3_explore.experiments.environments import in_process, make_envs
 from sb3_explore.experiments.runs.agents import AgentSnapshot, reading
 from sb3_explore.experiments.runs.build import normalized, torch_threads
 from sb3_explore.experiments.runs.folder import RunFolder
@@ -89,12 +89,13 @@ def evaluate_run(
 
 
 def _filmed(settings: Settings, film: "Film") -> Settings:
+    settings = in_process(settings)
     with make_bare_env(settings.env, settings.env_kwargs) as env:
         if "rgb_array" not in env.metadata.get("render_modes", ()):
             raise UsageError(f'There can be no video of {settings.env}: "rgb_array" is not among its render_modes.')
     wrappers = [{"class": Camera, "film": film}, *settings.wrappers]
     env_kwargs = settings.env_kwargs | {"render_mode": "rgb_array"}
-    return replace(settings, env_kwargs=env_kwargs, wrappers=wrappers, vec_env="dummy")
+    return replace(settings, env_kwargs=env_kwargs, wrappers=wrappers)
 
 
 def _describe_acting(model: Any, settings: Settings, deterministic: bool) -> str:
@@ -121,7 +122,7 @@ def evaluation_envs(settings: Settings, episodes: int, step_limit: int | None = 
     """Return no more copies of the task than the run had in one process. A simulator may allow no more."""
     if settings.vec_env == "subprocess":  # starting the processes would take longer than the episodes
         settings = replace(settings, vec_env="dummy", n_envs=1)
-    return make_envs(settings, step_limit, n_envs=min(episodes, settings.n_envs, _PARALLEL_EPISODES))
+    return make_envs(settings, step_limit, n_envs=min(episodes, settings.n_envs, _PARALLEL_EPISODES), is_stored=True)
 
 
 def play_in(

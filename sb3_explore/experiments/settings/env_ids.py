@@ -1,5 +1,6 @@
 """Environment ids, written as ``[MODULE:]ID``."""
 
+import re
 from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import Any
@@ -11,7 +12,6 @@ from sb3_explore.errors import UsageError, choose
 
 DEFAULT_ENV = "MountainCar-v0"
 
-
 # The packages that register well-known tasks, and need not be named.
 _MODULES = {
     "minigrid-*": "minigrid",
@@ -20,6 +20,31 @@ _MODULES = {
     "*noframeskip*": "ale_py",
     "dm_control/*": "shimmy",
 }
+
+# envpool rewrites its tasks in C++, and some come out different. These are the ids, with the keywords, for which
+# tests/experiments/test_envpool.py finds Gymnasium's task. No others are accepted.
+_SAME_IN_ENVPOOL = {
+    r"CartPole-v[01]|MountainCar(Continuous)?-v0|Acrobot-v1|InvertedPendulum-v[45]": (),
+    r"FrozenLake(8x8)?-v1|CliffWalking(Slippery)?-v1": (),
+    r"(HalfCheetah|Hopper|Swimmer|Walker2d)-v[45]": (
+        "ctrl_cost_weight",
+        "exclude_current_positions_from_observation",
+        "forward_reward_weight",
+        "reset_noise_scale",
+    ),
+    r"MiniGrid-(Empty|DoorKey|DistShift|LavaGap|(Lava|Simple)Crossing|FourRooms|KeyCorridor|Memory|RedBlueDoors"
+    r"|Unlock|BlockedUnlockPickup).*-v0": ("max_steps",),
+    r"ALE/\w+-v5|\w+NoFrameskip-v4": (
+        "difficulty",
+        "frameskip",
+        "full_action_space",
+        "max_num_frames_per_episode",
+        "mode",
+        "repeat_action_probability",
+    ),
+}
+#: Gymnasium knows nothing of these keywords of envpool's. The last three are for Atari.
+ONLY_OF_ENVPOOL = ("num_threads", "thread_affinity_offset", "episodic_life", "noop_max", "use_fire_reset")
 
 
 def registering_module(name: str) -> str | None:
@@ -50,3 +75,11 @@ def registered_id(env: str) -> str:
 
 def reward_threshold(env: str) -> float | None:
     return gym.spec(registered_id(env)).reward_threshold
+
+
+def same_in_envpool(env: str) -> tuple[str, ...] | None:
+    """Return Gymnasium's keywords that mean the same under envpool, or None if the task itself may not be the same."""
+    for ids, keywords in _SAME_IN_ENVPOOL.items():
+        if re.fullmatch(ids, registered_id(env)):
+            return ("max_episode_steps", *keywords)
+    return None

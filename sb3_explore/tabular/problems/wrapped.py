@@ -8,7 +8,15 @@ from gymnasium.wrappers import TimeLimit
 
 CHANGING = (gym.ObservationWrapper, gym.ActionWrapper, gym.RewardWrapper)
 # By name, since importing SB3's Monitor would load torch.
-WATCHING = {"Monitor", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo", "TimeLimit"}
+WATCHING = {
+    "ExactMonitor",
+    "Monitor",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "TimeLimit",
+}
 
 
 def layers(env: gym.Env) -> Iterator[gym.Env]:

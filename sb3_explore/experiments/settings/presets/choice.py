@@ -4,7 +4,7 @@ from typing import Any
 
 from sb3_explore.errors import check_bool
 from sb3_explore.experiments.algorithms import algorithm_name
-from sb3_explore.experiments.settings.making import make_wrapped_env
+from sb3_explore.experiments.settings.making import for_atari_kwargs, make_wrapped_env
 from sb3_explore.experiments.settings.parameters import env_parameters, under
 from sb3_explore.experiments.settings.presets import GENERAL, read_presets, tables_of_task, task_preset
 from sb3_explore.experiments.settings.presets.general import choose_algorithm, general_preset
@@ -20,7 +20,7 @@ def find_preset(env: str, exploration: str | None, given: Table) -> Table:
     tables = {} if is_word(kind, GENERAL) else tables_of_task(env)
     algorithm = algorithm_name(given["algorithm"]) if "algorithm" in given else tables.get("algorithm")
     own = task_preset(tables, algorithm, exploration) if algorithm else {}
-    own = _without_other_extractors(own, given)
+    own = for_atari_kwargs(env, _without_other_extractors(own, given), given.get("env_kwargs"))
     if algorithm is None or ("exploration" not in own and (is_wanted or exploration is None)):
         parts: Table = {"env_kwargs": {}, "wrappers": []}
         parts = check_table(
