@@ -21,7 +21,7 @@ _PROCESSES = multiprocessing.get_context("spawn")
 MAX_WORKERS = 256
 #: A worker that is told to stop has this long to save its run, or to put its trial back in the queue.
 SECONDS_TO_STOP = 5
-_SECONDS_BETWEEN_LOOKS = 0.1
+SECONDS_BETWEEN_LOOKS = 0.1
 _READY, _PROGRESS, _RESULT = range(3)
 _GUARD = 'In a script, start workers only under `if __name__ == "__main__":`.'
 
@@ -56,7 +56,7 @@ def map_in_processes(
                 pipe, theirs = _PROCESSES.Pipe()
                 with theirs:
                     children[pipes.enter_context(pipe)] = start(partial(_serve, function, theirs))
-            ready: list[Any] = wait(list(children), _SECONDS_BETWEEN_LOOKS)
+            ready: list[Any] = wait(list(children), SECONDS_BETWEEN_LOOKS)
             raise_if_stop_requested()
             for pipe in ready:
                 try:

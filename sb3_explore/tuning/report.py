@@ -14,7 +14,7 @@ from optuna.trial import TrialState
 from sb3_explore.experiments.output import as_cell
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.files import replacing
-from sb3_explore.tuning.cost import count_reached, rounded
+from sb3_explore.tuning.objective import count_reached, rounded
 from sb3_explore.tuning.workers import FINISHED
 
 _MARKS = {

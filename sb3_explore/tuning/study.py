@@ -1,8 +1,10 @@
-"""A whole study: its trials, the rerun of its finalists, and its folder."""
+"""A whole study: its trials, the rerun of its finalists on fresh seeds, and its folder."""
 
+import math
 import os
+import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,8 +17,12 @@ from optuna.trial import TrialState
 from sqlalchemy import URL
 
 from sb3_explore.errors import UsageError, check_integer
-from sb3_explore.experiments.output import warning_on_failure
+from sb3_explore.experiments.comparing.jobs import Failure, run_locally
+from sb3_explore.experiments.comparing.plan import Job
+from sb3_explore.experiments.output import say, warning_on_failure
 from sb3_explore.experiments.processes import MAX_WORKERS, map_in_processes
+from sb3_explore.experiments.runs.evaluation import evaluate
+from sb3_explore.experiments.runs.folder import RunFolder, locked
 from sb3_explore.experiments.runs.interrupts import deferring_signals
 from sb3_explore.experiments.settings import Settings, with_defaults
 from sb3_explore.experiments.settings.env_ids import DEFAULT_ENV
@@ -33,11 +39,16 @@ from sb3_explore.experiments.settings.tables import (
 )
 from sb3_explore.files import refuse_taken, remove_drafts
 from sb3_explore.tuning import report
-from sb3_explore.tuning.cost import count_reached, describe_cost
-from sb3_explore.tuning.finalists import rerun_finalists
-from sb3_explore.tuning.objective import MAX_SEEDS, NOT_THE_OBJECTIVE, Objective
-from sb3_explore.tuning.storage import naming_storage
-from sb3_explore.tuning.workers import Worker
+from sb3_explore.tuning.objective import (
+    FIRST_FINALIST_SEED,
+    MAX_SEEDS,
+    NOT_THE_OBJECTIVE,
+    Objective,
+    cost,
+    count_reached,
+    describe_cost,
+)
+from sb3_explore.tuning.workers import Worker, naming_storage
 
 MAX_GRACE_PERIOD = 86_400
 FILES = ("best.toml", "history.png", "importance.png", "study.toml", "trials.csv")
@@ -119,7 +130,7 @@ def tune(
             list(map_in_processes(partial(_work, lock_file), [worker] * workers, workers, lambda *_: None))
         # Alone, this does all the work. After other processes, it does whatever they died before finishing.
         worker.run(lock_file)
-        results = rerun_finalists(study, worker, finalists, finalist_seeds, workers, folder)
+        results = _rerun_finalists(study, worker, finalists, finalist_seeds, workers, folder)
         with FileLock(lock_file):
             return _write_results(study, objective, results, folder)
 
@@ -180,3 +191,49 @@ def _could_have_made(layers: Sequence[Mapping[str, Any]], folder: Path) -> bool:
             tables = config, resolve_stored(folder, config, *layers).to_table()
             return not differences(*(without(with_defaults(table), NOT_THE_OBJECTIVE) for table in tables))
     return False
+
+
+def _rerun_finalists(
+    study: optuna.Study, worker: Worker, count: int, seeds: int, workers: int, folder: Path
+) -> dict[int, list[float]]:
+    """Return each finalist's costs, by its trial's number. Its runs are ordinary run folders, beneath ``folder``.
+
+    The costs are kept in the study, so none is run twice.
+    """
+    complete = [trial for trial in study.get_trials(states=[TrialState.COMPLETE]) if trial.value != math.inf]
+    best = sorted(complete, key=lambda trial: trial.values)[:count]
+    # Another command on this study waits here, and then finds the costs stored.
+    with locked(folder / "finalists", wait=math.inf):
+        known, jobs = study.user_attrs, {}
+        for trial in best:
+            settings = worker.objective.settings(trial.params)
+            for seed in (seed for seed in range(seeds) if _key(trial.number, seed) not in known):
+                own = replace(
+                    settings, seed=FIRST_FINALIST_SEED + seed, stop_when_solved=settings.has_target, live=False
+                )
+                path = (folder / "finalists" / f"trial-{trial.number}" / f"seed-{own.seed}").absolute()
+                jobs[_key(trial.number, seed)] = Job(own.to_table(), path)
+        if jobs and worker.verbose:
+            say(f"Rerunning the best {len(best)} on {seeds} fresh seeds each.", sys.stderr)
+        keys = {job.path: key for key, job in jobs.items()}
+        with closing(run_locally(list(jobs.values()), workers, lambda *_: None)) as outcomes:
+            for job, failure in outcomes:
+                study.set_user_attr(keys[job.path], _cost_of(job, failure, worker.objective.plays))
+    costs = {key: math.inf if cost is None else cost for key, cost in study.user_attrs.items()}
+    return {trial.number: [costs[_key(trial.number, seed)] for seed in range(seeds)] for trial in best}
+
+
+def _key(number: int, seed: int) -> str:
+    return f"finalist:{number}:{seed}"
+
+
+def _cost_of(job: Job, failure: Failure | None, plays: bool) -> float | None:
+    """Return None for an infinite cost, which JSON lacks."""
+    if failure is not None and not failure.has_diverged:
+        raise ChildProcessError(f"The run in {job.path} failed. {failure.cause}")
+    if failure is not None:
+        return None
+    run = RunFolder(job.path)
+    player = partial(evaluate, job.path, seed=job.config["seed"]) if plays else None
+    value = cost(Settings.resolve(job.config), run.read_episodes(), run.read_summary()["coverage"] or 0, player)
+    return value if math.isfinite(value) else None

@@ -11,7 +11,7 @@ import pytest
 
 from sb3_explore import UsageError
 from sb3_explore.experiments import compare
-from sb3_explore.experiments.comparing import cluster
+from sb3_explore.experiments.comparing import jobs
 from sb3_explore.experiments.comparing.plan import Job
 from tests.cli.commands import ROOT, column, episodes, rows
 
@@ -57,7 +57,7 @@ def test_a_killed_workers_run_is_resumed_by_another_and_a_stopped_comparison_is_
             running = threads.submit(compare, slow, seeds=1, out="stopped", scheduler=local.scheduler_address)
             (file,) = wait_until(lambda: list(Path("stopped").glob("*/*/episodes.csv")))
             wait_until(lambda: rows(file))
-            cluster.recall_runs(Path("stopped"))
+            jobs.recall_runs(Path("stopped"))
             (run,) = running.result(120).failed
         finally:
             Path("slow").unlink()
@@ -86,7 +86,7 @@ def note_start_and_die_at_the_second(job, _on_progress):
 
 class StandIn(distributed.WorkerPlugin):
     def setup(self, worker):
-        cluster.run_job = note_start_and_die_at_the_second
+        jobs.run_job = note_start_and_die_at_the_second
 
 
 @pytest.mark.slow
@@ -101,7 +101,7 @@ def test_a_worker_steps_subprocesses_and_its_death_starts_no_ended_run_again(tmp
 
         client.register_plugin(StandIn())
         failures = []
-        for _, failure in cluster.run_on_cluster(client, [Job({}, tmp_path / name) for name in "ab"], tmp_path):
+        for _, failure in jobs.run_on_cluster(client, [Job({}, tmp_path / name) for name in "ab"], tmp_path):
             failures.append(failure)
             wait_until(lambda: len(local.scheduler.tasks) < 2)
             (tmp_path / "heard").touch()
@@ -109,7 +109,7 @@ def test_a_worker_steps_subprocesses_and_its_death_starts_no_ended_run_again(tmp
 
 
 def test_a_scheduler_that_cannot_be_used_is_refused(cli, monkeypatch):
-    monkeypatch.setattr(cluster, "_SECONDS_TO_CONNECT", 0.2)
+    monkeypatch.setattr(jobs, "_SECONDS_TO_CONNECT", 0.2)
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 0))  # ours, and not listening
         address = f"tcp://127.0.0.1:{taken.getsockname()[1]}"

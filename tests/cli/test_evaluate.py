@@ -6,7 +6,7 @@ import pytest
 from sb3_explore.experiments import Settings, evaluate
 from sb3_explore.experiments.runs.build import make_model
 from sb3_explore.experiments.runs.evaluation import evaluation_envs, play
-from sb3_explore.tuning.cost import run_cost
+from sb3_explore.tuning.objective import run_cost
 from tests.cli.commands import column, summary
 from tests.cli.tasks import SCRIPTED
 

@@ -13,8 +13,7 @@ import pytest
 import tomli
 from optuna.trial import TrialState
 
-from sb3_explore.tuning.storage import open_study
-from sb3_explore.tuning.workers import retry_lost_trials
+from sb3_explore.tuning.workers import open_study, retry_lost_trials
 from tests.cli.commands import QUICK, ROOT, episodes, rows, start, wait_for
 
 SMALL = ("--env", "CartPole-v1", "--seeds", 1, "--finalists", 2, "--finalist-seeds", 1, "--study-name", "small")
@@ -92,7 +91,7 @@ def test_every_report_gives_the_true_cost_and_how_many_runs_reached_the_target(
 def test_the_winner_is_chosen_on_the_fresh_seeds(cli, monkeypatch):
     # Each rate's luck on the tuning seed is the reverse of its worth on the others.
     monkeypatch.setattr("sb3_explore.tuning.objective.run_cost", lambda settings, *_: settings.reward_coef)
-    monkeypatch.setattr("sb3_explore.tuning.finalists.cost", lambda settings, *_: -settings.reward_coef)
+    monkeypatch.setattr("sb3_explore.tuning.study.cost", lambda settings, *_: -settings.reward_coef)
     cli(*TUNE, "--trials", 4, "--set", "search.reward_coef={low = 0.1, high = 2.0}")
     runner_up = sorted(trial.value for trial in finished())[1]
     assert tomli.loads(Path("study/best.toml").read_text())["reward_coef"] == runner_up

@@ -8,7 +8,7 @@ from sb3_explore.experiments import Settings
 from sb3_explore.experiments.algorithms import ALGORITHMS
 from sb3_explore.experiments.runs.scores import Scoreboard
 from sb3_explore.tuning import Objective
-from sb3_explore.tuning.cost import cost, describe_cost, rounded, run_cost
+from sb3_explore.tuning.objective import cost, describe_cost, rounded, run_cost
 from sb3_explore.tuning.report import write_trials
 from sb3_explore.tuning.space import default_space
 

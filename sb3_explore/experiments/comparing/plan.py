@@ -140,7 +140,8 @@ class _Task:
             if names.items() <= config.items():
                 yield resolve_stored(path, config, *layers)
                 return
-        yield Settings.resolve(self._like_the_stored(Settings.resolve(*layers).to_table()), *layers, preset=False)
+        new = Settings.resolve(*layers)
+        yield Settings.resolve(self._like_the_stored(new.to_table()), *layers, preset=False) if self._stored else new
 
     def _layers_of(self, names: Table) -> list[Table]:
         own = _tables_named(self._layers, [names["algorithm"], names["exploration"]])

@@ -8,8 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from sb3_explore.errors import UsageError, check_integer
-from sb3_explore.experiments.comparing.cluster import connect, recall_runs, run_on_cluster
-from sb3_explore.experiments.comparing.jobs import ERROR, EVALUATION_EPISODES, Outcomes, is_trained, run_locally
+from sb3_explore.experiments.comparing.jobs import (
+    ERROR,
+    EVALUATION_EPISODES,
+    Outcomes,
+    connect_to_cluster,
+    is_trained,
+    recall_runs,
+    run_locally,
+    run_on_cluster,
+)
 from sb3_explore.experiments.comparing.plan import Experiment, Job, check_goes_on, plan
 from sb3_explore.experiments.comparing.results import Comparison, RunResult, score
 from sb3_explore.experiments.figures.bands import Curves, save_curves
@@ -60,7 +68,7 @@ def compare(
         played = (len(run.read_evaluation()) for experiment in experiments for run in experiment.stored_runs())
         evaluate = evaluate or max(played, default=0) or EVALUATION_EPISODES
         jobs = _missing_jobs(experiments, evaluate)
-        client = stack.enter_context(connect(scheduler)) if scheduler is not None and jobs else None
+        client = stack.enter_context(connect_to_cluster(scheduler)) if scheduler is not None and jobs else None
         recall_runs(folder)
         remove_drafts(folder)
         total = seeds * len(experiments)
