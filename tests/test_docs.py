@@ -98,7 +98,7 @@ def test_the_stored_runs_are_those_of_the_plan_and_todays_presets(plan, monkeypa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("extra", ["exploration = 'rnd'", "bonus_in_reward = 'rnd'"])
-def test_a_plans_runs_are_packed_with_their_episodes(extra, tmp_path, monkeypatch):
+def test_a_plans_runs_are_packed_with_their_episodes_and_can_be_rerun(extra, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     script, plans = map(importlib.import_module, ("run_plan", "results.plans"))
     for module in script, plans:
@@ -110,3 +110,5 @@ def test_a_plans_runs_are_packed_with_their_episodes(extra, tmp_path, monkeypatc
     script.run(*plans.comparisons("tiny"), workers=1)
     (run,) = unpack(*study.glob("results/one/*"))
     assert (run.board.returns, run.figures["evaluated_return"]) == ([-5, -5], -5)
+    row = script.rerun(*plans.comparisons("tiny"), seeds=3, workers=1).splitlines()[-1]
+    assert row.endswith("| 0 | never → never | -5 → -5 | -5 → -5 | 2 of 2 |")

@@ -1,4 +1,4 @@
-"""Measure the results in docs/regret.md: python scripts/regret_study.py [STUDY ...]"""
+"""Measure the results in docs/regret.md: python studies/regret/regret_study.py [STUDY ...]"""
 
 import csv
 import sys
@@ -15,7 +15,7 @@ from sb3_explore.experiments.regret import compare, parse_agent
 from sb3_explore.experiments.regret_figure import save_regret_figure
 from sb3_explore.files import replacing
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 FIRST_SEED = 1000  # The defaults were chosen on lower seeds.
 MakeEnv = Callable[[int], gym.Env]
 Regrets = dict[str, np.ndarray]

@@ -1,10 +1,14 @@
-"""When DeepSea's greedy policy first gets the best return, as HyperAgent reports: python scripts/deep_sea_evaluation.py
+"""When DeepSea's greedy policy first gets the best return: python studies/hard_tasks/deep_sea_evaluation.py
 
 It repeats the runs of the study hard_tasks, and plays one greedy episode after every ten. Stored seeds are kept.
 """
 
 import csv
+import sys
 from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))  # for the readers of plans and results
 
 from results.hard_tasks import GREEDY, GREEDY_COMPARISONS, STUDY, read_greedy
 from results.plans import comparisons

@@ -1,4 +1,4 @@
-"""What each bonus rewards on Atari under random play, for docs/pictures.md: python scripts/atari_bonuses.py
+"""What each bonus rewards on Atari under random play, for docs/pictures.md: python studies/pictures/atari_bonuses.py
 
 The games are in SB3's usual wrappers, which end an episode at each lost life and pad the stack of frames with zeros.
 """
@@ -6,7 +6,6 @@ The games are in SB3's usual wrappers, which end an episode at each lost life an
 from typing import Any, NamedTuple
 
 import numpy as np
-from results.cells import table
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecTransposeImage
 
@@ -74,4 +73,6 @@ if __name__ == "__main__":
     for game in GAMES[::-1]:
         play = play_at_random(game)
         rows += [row(game, name, play) for name in ("rnd", *(OTHER_BONUSES if game == GAMES[0] else ()))]
-    print(table(["", "first three steps over the rest", "rank correlation with rarity"], rows))
+    header = ["", "first three steps over the rest", "rank correlation with rarity"]
+    for cells in header, ["---", "--:", "--:"], *rows:
+        print("|", " | ".join(cells), "|")
