@@ -222,7 +222,7 @@ def test_packed_runs_keep_their_episodes_and_versions_and_plot_reads_them(cli, q
     assert "damaged" in cli("plot", "packed")[2]
 
 
-@pytest.mark.parametrize("unit", [1, 2.5e-6])
+@pytest.mark.parametrize("unit", [1, 2.5e-8])
 @pytest.mark.parametrize("flags", [[], ["--evaluate", 0]])
 def test_a_costly_search_does_not_count_against_an_equal_final_agent(cli, quick, flags, unit):
     settings = (f"env_kwargs.payoff={unit}", "tabular.env_kwargs.search=true", "--target-return", 1.9 * unit)

@@ -66,9 +66,9 @@ def test_a_study_names_a_winner_and_resumes_without_losing_or_repeating(cli):
 @pytest.mark.parametrize(
     ("target", "words", "cost", "reached"),
     [
-        ([], "a cost of -5e-06 (minus the mean return)", "-5e-06", ""),
-        (["--target-return", 1e-5], "a cost of 6.66667 (none of 1 runs reached the target)", "6.6666667", "0"),
-        (["--target-return", 4e-6], "4 episodes to the target", "4.0", "1"),
+        ([], "a cost of -5e-08 (minus the mean return)", "-5e-08", ""),
+        (["--target-return", 1e-7], "a cost of 6.66667 (none of 1 runs reached the target)", "6.6666667", "0"),
+        (["--target-return", 4e-8], "4 episodes to the target", "4.0", "1"),
     ],
 )
 def test_every_report_gives_the_true_cost_and_how_many_runs_reached_the_target(
@@ -78,7 +78,7 @@ def test_every_report_gives_the_true_cost_and_how_many_runs_reached_the_target(
     monkeypatch.setattr(
         "matplotlib.figure.Figure.savefig", lambda figure, path, **_: drawn.append(figure) or path.touch()
     )
-    task = ("--env", "tests.cli.tasks:Counted-v0", "--set", "env_kwargs.payoff=2.5e-6")
+    task = ("--env", "tests.cli.tasks:Counted-v0", "--set", "env_kwargs.payoff=2.5e-8")
     _, out, err = cli(*TUNE, *task, *target, "--trials", 1)
     (row,) = rows("study/trials.csv")
     assert (words in out, words in err) == (True, True)

@@ -80,7 +80,7 @@ def test_a_long_run_is_pruned_before_its_end():
     assert list(study.trials[0].intermediate_values) == [0, 1, 2]
 
 
-@pytest.mark.parametrize("unit", [1, 2.5e-6])
+@pytest.mark.parametrize("unit", [1, 2.5e-8])
 def test_a_trial_is_judged_by_its_final_agent_and_not_by_its_search(unit):
     def cost_at(**target):
         task = {"env": COUNTED, "episodes": 3, "env_kwargs": {"payoff": unit, "search": True}}
