@@ -31,7 +31,13 @@ if TYPE_CHECKING:
     from sb3_explore.envs.adapters import as_vec_env
     from sb3_explore.errors import UsageError
     from sb3_explore.experiments import FigureCallback, from_preset
-    from sb3_explore.features import GridExtractor, ScaledExtractor, StandardizedExtractor
+    from sb3_explore.features import (
+        CodeExtractor,
+        GridExtractor,
+        MissionWrapper,
+        ScaledExtractor,
+        StandardizedExtractor,
+    )
     from sb3_explore.testing import check_bonus
 
 __version__ = "0.4.0"
@@ -50,6 +56,7 @@ __all__ = [
     "BonusDQN",
     "BonusSAC",
     "BonusWrapper",
+    "CodeExtractor",
     "CoinFlip",
     "CountBonus",
     "Disagreement",
@@ -58,6 +65,7 @@ __all__ = [
     "EpisodicCount",
     "FigureCallback",
     "GridExtractor",
+    "MissionWrapper",
     "Normalized",
     "NovelD",
     "Product",
@@ -83,7 +91,7 @@ _NAMES_BY_MODULE = {
     "envs.adapters": ("as_vec_env",),
     "errors": ("UsageError",),
     "experiments": ("FigureCallback", "from_preset"),
-    "features": ("GridExtractor", "ScaledExtractor", "StandardizedExtractor"),
+    "features": ("CodeExtractor", "GridExtractor", "MissionWrapper", "ScaledExtractor", "StandardizedExtractor"),
     "testing": ("check_bonus",),
 }
 _MODULES = dict.fromkeys(__all__, "bonuses") | {n: module for module, names in _NAMES_BY_MODULE.items() for n in names}

@@ -14,7 +14,7 @@ from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.env_ids import ONLY_OF_ENVPOOL, registered_id, registering_module, same_in_envpool
 from sb3_explore.experiments.settings.making import ATARI_FRAMES_A_STEP
 from sb3_explore.experiments.settings.presets import read_presets
-from sb3_explore.experiments.settings.presets.general import ONLY_THE_VIEW
+from sb3_explore.experiments.settings.presets.observations import ONLY_THE_VIEW
 from sb3_explore.experiments.settings.tables import Table
 from sb3_explore.experiments.settings.values import with_none
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from sb3_explore.features.channels import OneHot, flat_floats
 from sb3_explore.features.extractors import GridExtractor, ScaledExtractor, StandardizedExtractor
+from sb3_explore.features.missions import CodeExtractor
 from sb3_explore.features.spaces import categories
 from sb3_explore.features.sparse import MANY_INPUTS, as_hot_columns
 
@@ -28,6 +29,8 @@ def encoding_of(extractor: Any, space: spaces.Space, normalize_images: bool, is_
         return as_hot_columns
     if kind is StandardizedExtractor:
         return extractor.encoding() if extractor.gain.is_cpu else None
+    if kind in (GridExtractor, CodeExtractor):
+        return None if is_part else extractor.encode
     if isinstance(space, spaces.Dict):
         if kind is not CombinedExtractor:
             return None
@@ -37,8 +40,6 @@ def encoding_of(extractor: Any, space: spaces.Space, normalize_images: bool, is_
         if not all(parts.values()):
             return None
         return lambda rows: np.concatenate([encode(rows[key]) for key, encode in parts.items()], axis=1)
-    if kind is GridExtractor:
-        return None if is_part else extractor.encode
     preprocess: Encoding = flat_floats
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         preprocess = OneHot(categories(space)[0])

@@ -189,7 +189,7 @@ class Objective:
         self.space = SearchSpace(space, self.base.parameters())
 
     def _with(self, dotted: Table) -> Settings:
-        return Settings.resolve(self.base.to_table(), nest(dotted))
+        return Settings.resolve(merge(self.base.to_table(), nest(dotted)))
 
     def settings(self, params: Mapping[str, Any]) -> Settings:
         """Return the settings of the trial with these ``params``."""

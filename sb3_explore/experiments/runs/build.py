@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
@@ -18,13 +19,14 @@ from sb3_explore.errors import UsageError
 from sb3_explore.experiments.algorithms import algorithm_class, policy_class
 from sb3_explore.experiments.environments import make_envs
 from sb3_explore.experiments.runs.limits import check_arrays, layer_widths
+from sb3_explore.experiments.runs.stock import EarlyHerReplayBuffer, with_scaled_actions
 from sb3_explore.experiments.settings import Settings
+from sb3_explore.experiments.settings.presets.observations import needs_cnn
 from sb3_explore.experiments.settings.tables import NONE, Table
 from sb3_explore.experiments.settings.values import to_python
 from sb3_explore.features.spaces import is_code_grid, is_picture, parts
 from sb3_explore.lookup import check_keywords, import_object
 
-_SMALLEST_NATURE_CNN_SIDE = 36
 _WIDEST_SMALL_LAYER = 256
 
 
@@ -58,7 +60,7 @@ def make_model(settings: Settings) -> BaseAlgorithm:
         raise UsageError(f"SB3 numbers actions from 0, so it cannot act in {venv.action_space}. Add a wrapper.")
     cls, kwargs = algorithm_class(settings.algorithm), to_python(settings.algorithm_kwargs)
     space = venv.observation_space
-    inputs = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if _needs_cnn(space) else "Mlp"
+    inputs = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if needs_cnn(space) else "Mlp"
     policy = policy_class(settings.algorithm, settings.policy, inputs)
     check_arrays(settings, space)
     if is_code_grid(space):
@@ -75,6 +77,10 @@ def make_model(settings: Settings) -> BaseAlgorithm:
         import_object("tensorboard")
     if settings.traits.takes_bonus:
         kwargs |= bonus_keywords(settings)
+    elif settings.traits.on_policy and not (kwargs.get("policy_kwargs") or {}).get("squash_output"):
+        policy = with_scaled_actions(policy, venv.action_space)
+    if kwargs.get("replay_buffer_class") is HerReplayBuffer:
+        kwargs["replay_buffer_class"] = EarlyHerReplayBuffer
     kwargs["device"] = device(settings, space)
     with refusing_bad_settings(settings):
         if settings.normalize:
@@ -100,16 +106,29 @@ def normalized(venv: VecEnv, **kwargs: Any) -> VecNormalize:
     """Normalise rewards, and observations other than categories and what a CNN reads, which SB3 scales itself."""
 
     def suits(space: spaces.Space) -> bool:
-        return isinstance(space, spaces.Box) and not _needs_cnn(space)
+        return isinstance(space, spaces.Box) and not needs_cnn(space)
 
     space = venv.observation_space
     keys = [key for key, part in space.items() if suits(part)] if isinstance(space, spaces.Dict) else None
-    return VecNormalize(channels_first(venv), norm_obs=any(map(suits, parts(space))), norm_obs_keys=keys, **kwargs)
+    venv = VecNormalize(channels_first(venv), norm_obs=any(map(suits, parts(space))), norm_obs_keys=keys, **kwargs)
+    # A rollout is stored in its space's type, which would cut the normalised values down to whole numbers.
+    seen = venv.observation_space
+    reals = [
+        _as_reals(new, venv.clip_obs) if suits(old) else new for old, new in zip(parts(space), parts(seen), strict=True)
+    ]
+    venv.observation_space = (
+        spaces.Dict(list(zip(seen, reals, strict=True))) if isinstance(seen, spaces.Dict) else reals[0]
+    )
+    return venv
+
+
+def _as_reals(space: Any, limit: float) -> spaces.Box:
+    return space if space.dtype.kind == "f" else spaces.Box(-limit, limit, space.shape, np.float32)
 
 
 def channels_first(venv: VecEnv) -> VecEnv:
     """Transpose images beneath ``VecNormalize``. SB3 would do it above, and then store them untransposed in replay."""
-    images: list[Any] = list(filter(_needs_cnn, parts(venv.observation_space)))
+    images: list[Any] = list(filter(needs_cnn, parts(venv.observation_space)))
     return venv if all(map(is_image_space_channels_first, images)) else VecTransposeImage(venv)
 
 
@@ -136,13 +155,9 @@ def bonus_keywords(settings: Settings) -> Table:
     return {"bonus": settings.exploration} | to_python(table)
 
 
-def _needs_cnn(space: spaces.Space) -> bool:
-    return is_image_space(space) and sorted(space.shape or ())[1] >= _SMALLEST_NATURE_CNN_SIDE
-
-
 def _check_image_sizes(space: spaces.Space) -> None:
     for key, part in space.items() if isinstance(space, spaces.Dict) else ():
-        if is_image_space(part) and not _needs_cnn(part):
+        if is_image_space(part) and not needs_cnn(part):
             raise UsageError(
                 f"The image {key!r}, of shape {part.shape}, is too small for SB3's CNN. Add the wrapper "
                 "gymnasium.wrappers.FlattenObservation, or set policy_kwargs.features_extractor_class."

@@ -22,6 +22,7 @@ from sb3_explore.experiments.runs.build import (
 )
 from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested, stop_requested
 from sb3_explore.experiments.runs.scores import Scoreboard
+from sb3_explore.experiments.runs.stock import EarlyHerReplayBuffer
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.rules import MAX_COUNT
 from sb3_explore.experiments.settings.tables import without
@@ -91,7 +92,9 @@ class Learner:
             kwargs["use_masking"] = self.env.has_attr("action_masks")
         if (reward := getattr(self._bonus_callback or model, "intrinsic_reward", None)) is not None:
             reward.scale.total_timesteps = settings.timesteps or 0  # a run is one search, however often it resumes
-        her = _RequireAnEpisode() if isinstance(getattr(model, "replay_buffer", None), HerReplayBuffer) else None
+        buffer = getattr(model, "replay_buffer", None)
+        needs_episode = isinstance(buffer, HerReplayBuffer) and not isinstance(buffer, EarlyHerReplayBuffer)
+        her = _RequireAnEpisode() if needs_episode else None
         try:
             with (
                 torch_threads(settings, self.env),
@@ -131,7 +134,7 @@ class _CountEpisodes(BaseCallback):
 
 
 class _RequireAnEpisode(BaseCallback):
-    """HER samples only from finished episodes, and their length is not known beforehand."""
+    """A user's subclass of HER samples only from finished episodes, and their length is not known beforehand."""
 
     def _on_step(self) -> bool:
         return True

@@ -23,7 +23,7 @@ from sb3_explore.experiments.settings.parameters import (
 from sb3_explore.experiments.settings.presets.choice import find_preset
 from sb3_explore.experiments.settings.rules import check_table
 from sb3_explore.experiments.settings.tables import NONE, Table, flatten, merge, without
-from sb3_explore.experiments.settings.values import is_none
+from sb3_explore.experiments.settings.values import SCHEDULES, is_none
 from sb3_explore.lookup import is_import_path, named_keywords
 
 DEFAULT_TIMESTEPS = 100_000
@@ -33,6 +33,7 @@ NOT_OF_LEARNING = ("stop_when_solved", "threads", "device", "live", "verbose")
 
 # Each pair is a choice: giving one of them drops the other from the layers beneath.
 _EITHER_OR = (BUDGETS, ("target_return", "target_length"))
+_NEEDS_SWITCH = {"prior_scale": "deep_exploration", "sde_sample_freq": "use_sde", "use_sde_at_warmup": "use_sde"}
 _SET_BY_THE_RUN = ("policy", "env", "seed", "bonus", "_init_setup_model")
 
 
@@ -77,14 +78,13 @@ class Settings:
         given = merge(*layers)
         env = env_id(given.get("env", DEFAULT_ENV))
         exploration = _exploration_name(given["exploration"]) if "exploration" in given else None
-        preset = find_preset(env, exploration, given)
-        names = {"env": env, "algorithm": preset["algorithm"], "exploration": preset["exploration"]}
+        preset, chosen = find_preset(env, exploration, given)
         table: Table = {}
-        for layer in (preset, *layers, names):
+        for layer in (preset, *layers, chosen | {"env": env}):
             for pair in _EITHER_OR:
                 if any(key in layer for key in pair):
                     table = without(table, pair)
-            table = merge(table, layer)
+            table = merge(without(table, [name for name in SCHEDULES if _is_whole_schedule(layer.get(name))]), layer)
         table.pop("preset", None)
 
         own = _own_parameters()
@@ -95,6 +95,8 @@ class Settings:
             settings.timesteps = DEFAULT_TIMESTEPS
         if not {"target_return", "target_length"} & values.keys():
             settings.target_return = reward_threshold(env)
+        if preset:  # a stored run has none, and opens whatever it recorded
+            settings._refuse_unused(given)
         return settings
 
     def __post_init__(self) -> None:
@@ -115,6 +117,15 @@ class Settings:
         if isinstance(self.algorithm_kwargs.get("ent_coef"), dict) and not self.traits.schedules_entropy:
             raise UsageError(f"Only PPO takes a schedule for ent_coef. Give {self.algorithm} a number.")
         self._check_network_names()
+
+    def _refuse_unused(self, given: Table) -> None:
+        """Refuse a setting that the algorithm would take and never read."""
+        own = self.algorithm_kwargs
+        for name, switch in _NEEDS_SWITCH.items():
+            if given.get(name) not in (None, False, -1) and not own.get(switch):
+                raise UsageError(f"{name} does nothing without {switch}. Set that too, or leave {name} out.")
+        if given.get("n_steps", 1) != 1 and not is_none(own.get("replay_buffer_class")):
+            raise UsageError("SB3 ignores n_steps when it is given a replay_buffer_class. Leave one of them out.")
 
     def _check_network_names(self) -> None:
         """SB3 ignores a key of ``net_arch`` that it does not know, and leaves that network with no hidden layer."""
@@ -183,6 +194,11 @@ def with_defaults(table: Mapping[str, Any]) -> Table:
         defaults["bonus_kwargs"] = plain_defaults(named_keywords(bonus))
     # The run chooses the device. The table comes first too, to keep its order.
     return merge(table, _plain(without(defaults, ["device"])), table)
+
+
+def _is_whole_schedule(value: Any) -> bool:
+    """Such a one replaces the schedule beneath it. A part, as in ``ent_coef.end=0``, changes that."""
+    return isinstance(value, Mapping) and {"start", "end"} <= value.keys()
 
 
 def _own_parameters() -> Parameters:

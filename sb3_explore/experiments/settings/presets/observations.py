@@ -1,0 +1,170 @@
+"""What a task's agent will observe, and the wrapper and extractors that read MiniGrid's observations."""
+
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import reduce
+from io import StringIO
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+
+from sb3_explore.experiments.settings.making import make_wrapped_env, wrap
+from sb3_explore.experiments.settings.parameters import env_parameters, under
+from sb3_explore.experiments.settings.rules import RULES, check_table
+from sb3_explore.experiments.settings.tables import Table
+from sb3_explore.features.missions import has_mission_text, matches, named_things
+from sb3_explore.features.spaces import LARGEST_CODE, is_code_grid, parts
+
+ONLY_THE_VIEW = "minigrid.wrappers.ImgObsWrapper"
+_WITH_MISSION = "sb3_explore.MissionWrapper"
+_STANDARD_KEYS = {"image", "direction", "mission"}
+_SAMPLED_EPISODES = 32
+# How many objects and colours MiniGrid has, unless the user has added some.
+_OBJECTS, _COLOURS = 11, 6
+# So that the few marked tiles stand out from the walls.
+_GAIN_OF_MARKS = 4.0
+_SMALLEST_NATURE_CNN_SIDE = 36
+
+
+@dataclass
+class Task:
+    """A task as its agent gets it.
+
+    :param observations: the space under every wrapper, before any ``VecNormalize``
+    :param wrappers: the given ones, followed by any that a mission's text needs
+    :param n_codes: how many codes the image of a MiniGrid task has, or 0 if it holds something else
+    :param is_view: the observation is one grid of MiniGrid's own tiles, and nothing else
+    """
+
+    observations: spaces.Space
+    actions: spaces.Space
+    wrappers: list[Any]
+    is_minigrid: bool = False
+    n_codes: int = 0
+    is_view: bool = False
+
+
+def look_at_task(env: str, given: Table) -> Task:
+    """Make one copy of the task, and close it again. Only a task in MiniGrid's form is ever reset."""
+    usual = {"wrappers": [], "frame_stack": 1, "vec_wrappers": []}
+    own = {key: RULES[key](key, given.get(key, usual[key])) for key in usual}
+    own |= check_table({"env_kwargs": given.get("env_kwargs", {})}, under("env_kwargs", env_parameters(env)))
+    with make_wrapped_env(env, own["env_kwargs"], own["wrappers"]) as wrapped:
+        task = Task(wrapped.observation_space, wrapped.action_space, own["wrappers"])
+        if has_mission_text(task.observations) or has_mission_text(wrapped.unwrapped.observation_space):
+            with redirect_stdout(StringIO()):  # BabyAI prints each layout that it rejects
+                wrapped = _look_at_minigrid(wrapped, task)
+        if own["frame_stack"] > 1 or own["vec_wrappers"]:
+            _look_through_vec_wrappers(wrapped, task, own["frame_stack"], own["vec_wrappers"])
+    return task
+
+
+def _look_through_vec_wrappers(env: gym.Env, task: Task, frame_stack: int, vec_wrappers: list[Any]) -> None:
+    if any(part.shape is None for part in parts(env.observation_space)):
+        env = gym.wrappers.FlattenObservation(env) if env.observation_space.is_np_flattenable else env
+    # Whatever cannot be stacked is refused when the run's own environments are made.
+    if frame_stack > 1 and not all(isinstance(part, spaces.Box) for part in parts(env.observation_space)):
+        return
+    venv = DummyVecEnv([lambda: env])
+    outermost = reduce(wrap, vec_wrappers, VecFrameStack(venv, frame_stack) if frame_stack > 1 else venv)
+    task.is_view &= outermost.observation_space == task.observations
+    task.observations, task.actions = outermost.observation_space, outermost.action_space
+
+
+def _look_at_minigrid(env: gym.Env, task: Task) -> gym.Env:
+    """Fill in what only samples can tell, since codes and pixels have one space. Return ``env`` with no text left."""
+    first = env.reset(seed=0)[0]
+    image = np.asarray(first.get("image") if isinstance(first, dict) else first)
+    holds_codes = image.ndim == 3 and image.dtype == np.uint8 and image.max() <= LARGEST_CODE
+    holds_tiles = holds_codes and image.shape[-1] == 3
+    objects, colours = _numbers_of_objects_and_colours(env)
+    task.is_minigrid = True
+    task.n_codes = max(objects, colours, int(image.max()) + 1) if holds_codes else 0
+    if holds_codes and not holds_tiles and image.max() <= 1:  # they are one-hot already
+        task.n_codes = 2
+    if has_mission_text(space := env.observation_space):
+        wrapper: Any = ONLY_THE_VIEW
+        if set(space) - _STANDARD_KEYS or _needs_mission(env):  # type: ignore[call-overload]
+            wrapper = _WITH_MISSION if holds_tiles else {"class": _WITH_MISSION, "mark_tiles": False}
+        env, task.wrappers = wrap(env, wrapper), [*task.wrappers, wrapper]
+    task.observations = env.observation_space
+    # SB3 takes the first axis for the channels, unless another is shorter.
+    is_transposed = holds_tiles and isinstance(task.observations, spaces.Box) and image.shape[0] > 3
+    task.is_view = is_transposed and (objects, colours) == (_OBJECTS, _COLOURS)
+    return env
+
+
+def _numbers_of_objects_and_colours(env: gym.Env) -> tuple[int, int]:
+    if not hasattr(env.unwrapped, "grid"):  # it only has MiniGrid's form
+        return _OBJECTS, _COLOURS
+    from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX
+
+    return max(OBJECT_TO_IDX.values()) + 1, max(COLOR_TO_IDX.values()) + 1
+
+
+def _needs_mission(env: Any) -> bool:
+    """Tell whether missions differ by more than the colour of something that is the only one of its kind."""
+    missions, meanings = set(), set()
+    env.action_space.seed(0)
+    for _ in range(_SAMPLED_EPISODES):
+        missions.add(mission := env.reset()[0]["mission"])
+        meanings.add(_without_needless_colours(mission, getattr(env.unwrapped, "grid", None)))
+        if len(meanings) > 1 or env.step(env.action_space.sample())[0]["mission"] != mission:
+            return True
+    # A task that declares several missions and always starts with one must change it later on.
+    choices = getattr(env.observation_space["mission"], "ordered_placeholders", None) or ()
+    return len(missions) == 1 and any(len(words) > 1 for words in choices)
+
+
+def _without_needless_colours(mission: str, grid: Any) -> str:
+    if grid is None or not (things := named_things(mission)):
+        return mission
+    present = [tile for tile in grid.grid if tile is not None]
+    present += [tile.contains for tile in present if tile.contains is not None]
+    for thing in things:
+        of_its_kind = [tile for tile in present if tile.encode()[0] == thing[0]]
+        if len(of_its_kind) == 1 and matches(np.array((only := of_its_kind[0]).encode()), thing):
+            mission = mission.replace(f"{only.color} {only.type}", only.type)
+    return mission
+
+
+def needs_cnn(space: spaces.Space) -> bool:
+    return is_image_space(space) and sorted(space.shape or ())[1] >= _SMALLEST_NATURE_CNN_SIDE
+
+
+def policy_extractor(task: Task, normalize: bool, standardizes: bool) -> Table:
+    """Return the policy's keywords for a MiniGrid task.
+
+    :param normalize: ``VecNormalize`` turns any codes into real numbers
+    :param standardizes: the algorithm keeps a ``StandardizedExtractor`` up to date
+    """
+    space = task.observations
+    if task.n_codes and not normalize and any(map(is_image_space, parts(space))):
+        return _extractor("sb3_explore.GridExtractor") if task.is_view else _code_extractor(task, "named")
+    if any(map(needs_cnn, parts(space))):
+        name = "CombinedExtractor" if isinstance(space, spaces.Dict) else "NatureCNN"
+        return _extractor(f"stable_baselines3.common.torch_layers.{name}")
+    return _extractor("sb3_explore.StandardizedExtractor") | {"normalize_images": False} if standardizes else {}
+
+
+def bonus_extractor(task: Task) -> Table:
+    """Return a learned bonus's keywords where its own reading would not do: it takes a large grid for a picture."""
+    images = [part for part in parts(task.observations) if is_image_space(part)]
+    if task.is_view:
+        return _extractor("sb3_explore.GridExtractor")
+    return _code_extractor(task) if task.n_codes and not all(map(is_code_grid, images)) else {}
+
+
+def _code_extractor(task: Task, marks: str | None = None) -> Table:
+    kwargs: Table = {"n_codes": task.n_codes}
+    if isinstance(task.observations, spaces.Dict) and marks in task.observations.spaces:
+        kwargs["gains"] = {marks: _GAIN_OF_MARKS}
+    return _extractor("sb3_explore.CodeExtractor") | {"features_extractor_kwargs": kwargs}
+
+
+def _extractor(path: str) -> Table:
+    return {"features_extractor_class": path}
