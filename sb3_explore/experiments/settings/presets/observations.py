@@ -2,7 +2,6 @@
 
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from functools import reduce
 from io import StringIO
 from typing import Any
 
@@ -12,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
-from sb3_explore.experiments.settings.making import make_wrapped_env, wrap
+from sb3_explore.experiments.settings.making import make_wrapped_env, wrap_all
 from sb3_explore.experiments.settings.parameters import env_parameters, under
 from sb3_explore.experiments.settings.rules import RULES, check_table
 from sb3_explore.experiments.settings.tables import Table
@@ -70,7 +69,7 @@ def _look_through_vec_wrappers(env: gym.Env, task: Task, frame_stack: int, vec_w
     if frame_stack > 1 and not all(isinstance(part, spaces.Box) for part in parts(env.observation_space)):
         return
     venv = DummyVecEnv([lambda: env])
-    outermost = reduce(wrap, vec_wrappers, VecFrameStack(venv, frame_stack) if frame_stack > 1 else venv)
+    outermost = wrap_all(VecFrameStack(venv, frame_stack) if frame_stack > 1 else venv, vec_wrappers)
     task.is_view &= outermost.observation_space == task.observations
     task.observations, task.actions = outermost.observation_space, outermost.action_space
 
@@ -90,7 +89,7 @@ def _look_at_minigrid(env: gym.Env, task: Task) -> gym.Env:
         wrapper: Any = ONLY_THE_VIEW
         if set(space) - _STANDARD_KEYS or _needs_mission(env):  # type: ignore[call-overload]
             wrapper = _WITH_MISSION if holds_tiles else {"class": _WITH_MISSION, "mark_tiles": False}
-        env, task.wrappers = wrap(env, wrapper), [*task.wrappers, wrapper]
+        env, task.wrappers = wrap_all(env, [wrapper]), [*task.wrappers, wrapper]
     task.observations = env.observation_space
     # SB3 takes the first axis for the channels, unless another is shorter.
     is_transposed = holds_tiles and isinstance(task.observations, spaces.Box) and image.shape[0] > 3
