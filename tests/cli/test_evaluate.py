@@ -87,3 +87,13 @@ def test_a_simulator_that_allows_one_copy_is_trained_judged_evaluated_and_starte
 @pytest.mark.parametrize(("vec_env", "n_envs", "copies"), [("dummy", 3, 3), ("dummy", 16, 10), ("subprocess", 4, 1)])
 def test_no_more_copies_are_played_than_the_run_had_in_one_process(vec_env, n_envs, copies):
     assert evaluation_envs(Settings.resolve(vec_env=vec_env, n_envs=n_envs), episodes=100).num_envs == copies
+
+
+def test_tiny_returns_are_printed_as_they_are(cli, at_step):
+    at_step.update(dict.fromkeys(range(1000), lambda: {"reward": 1e-9}))
+    _, out, err = cli("train", *SCRIPTED, *SMALL, "learning_starts=1e9", "--episodes", 100)
+    assert column("run", "return") == pytest.approx([5e-9] * 100, rel=1e-6, abs=0)
+    assert "running average 5.00e-09" in out
+    assert "running average 5.00e-09" in err
+    assert "mean return of 5.00e-09" in out
+    assert "Mean return 5.00e-09" in cli("evaluate", "run", "--episodes", 2)[1]

@@ -12,6 +12,7 @@ import torch as th
 from sb3_explore import BonusDQN, FigureCallback
 from sb3_explore.cli import main
 from sb3_explore.experiments import Settings, evaluate, train
+from sb3_explore.experiments.comparing.jobs import is_trained
 from sb3_explore.experiments.runs.best import LARGEST_SHARE, SHARE, Candidates, Judge, is_shown_better
 from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.runs.scores import Scoreboard
@@ -123,6 +124,7 @@ def test_a_stopped_run_keeps_its_candidates_for_the_resume(run, stop_at):
     with pytest.raises(KeyboardInterrupt):
         run(range(100, 200), lambda step: step == stop_at and signal.raise_signal(signal.SIGTERM), timesteps=500)
     assert (RunFolder("run").read_summary()["best_agent"], best_and_last()) == (None, [0, 0])
+    assert not is_trained(RunFolder("run"), Settings.resolve(GREEDY, timesteps=500))  # so a comparison resumes it
     run((), resume=True, timesteps=500)
     assert best_and_last() == [5, 0]
 

@@ -54,6 +54,8 @@ def is_trained(run: RunFolder, settings: Settings) -> bool:
         return False
     # Episodes are written ahead of the checkpoint, so only those that the summary knows of have been saved.
     summary, board = run.read_summary(), run.read_episodes()
+    if summary.get("best_agent", {}) is None:  # it was stopped before that was judged
+        return False
     return summary.get("episodes") == len(board) and is_finished(settings, board, summary["timesteps"])
 
 
