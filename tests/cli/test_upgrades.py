@@ -7,8 +7,10 @@ import optuna
 import pytest
 
 from sb3_explore import UsageError
+from sb3_explore.experiments import Settings
 from sb3_explore.experiments.comparing import runner
 from sb3_explore.experiments.settings.presets import read_presets
+from sb3_explore.experiments.settings.stored import resolve_stored
 from sb3_explore.experiments.settings.tables import differences, read_table, without
 from sb3_explore.tuning import Objective
 from tests.cli.commands import ROOT, episodes, rows, summary
@@ -162,3 +164,17 @@ def test_a_run_resumes_with_the_flags_that_began_it(cli, upgrade):
     upgrade()
     assert cli(*command, "--resume", "--timesteps", 512)[0] == 0
     assert read_table("run/config.toml") == before | {"timesteps": 512}
+
+
+def test_what_a_preset_added_to_a_named_setting_stays():
+    schedule = {"start": 0.1, "end": 0.0}
+    stored = Settings.resolve(algorithm="PPO", learning_rate=schedule | {"fraction": 0.5})
+    assert resolve_stored("run", stored.to_table(), {"learning_rate": schedule}) == stored
+
+    given = {"env": "MiniGrid-Empty-5x5-v0", "wrappers": ["minigrid.wrappers.FullyObsWrapper"]}
+    stored = Settings.resolve(given)
+    assert len(stored.wrappers) == 2
+    assert resolve_stored("run", stored.to_table(), given) == stored
+
+    stored = Settings.resolve(wrappers=["gymnasium.wrappers.FlattenObservation"])
+    assert resolve_stored("run", stored.to_table(), {"wrappers": []}).wrappers == []

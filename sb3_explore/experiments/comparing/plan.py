@@ -19,7 +19,7 @@ from sb3_explore.experiments.runs.learning import Learner
 from sb3_explore.experiments.runs.training import check_same_run, check_target
 from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, Settings, with_defaults
 from sb3_explore.experiments.settings.env_ids import DEFAULT_ENV, env_id, registered_id, registering_module
-from sb3_explore.experiments.settings.stored import NAMES, names_in, resolve_stored
+from sb3_explore.experiments.settings.stored import NAMES, lay_over, names_in, resolve_stored
 from sb3_explore.experiments.settings.tables import NONE, Table, fold_keys, merge, without
 
 # The stopping rule decides which agent a run ends with, so unlike a resumed run a comparison may not change it.
@@ -141,7 +141,7 @@ class _Task:
                 yield resolve_stored(path, config, *layers)
                 return
         new = Settings.resolve(*layers)
-        yield Settings.resolve(self._like_the_stored(new.to_table()), *layers, preset=False) if self._stored else new
+        yield lay_over(self._like_the_stored(new.to_table()), *layers) if self._stored else new
 
     def _layers_of(self, names: Table) -> list[Table]:
         own = _tables_named(self._layers, [names["algorithm"], names["exploration"]])

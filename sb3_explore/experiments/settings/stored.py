@@ -1,6 +1,7 @@
 """Going on with stored settings, whatever the presets have become since."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from sb3_explore.bonuses.names import canonical_name
@@ -33,7 +34,19 @@ def resolve_stored(source: object, stored: Table, *layers: Mapping[str, Any]) ->
         raise UsageError(f"{source} has other settings: {'; '.join(changes)}.")
     if "preset" in given and _had_another_preset(stored, [names, *layers], given["preset"]):
         raise UsageError(f"{source} has other settings: it was not made with preset = {str(given['preset']).lower()}.")
-    return Settings.resolve(stored, *layers, preset=False)
+    return lay_over(stored, *layers)
+
+
+def lay_over(stored: Table, *layers: Mapping[str, Any]) -> Settings:
+    """Lay tables over a run's settings. What a preset once added to a named setting stays, as a schedule's fraction."""
+    given = merge(*layers)
+    tables = {key: value for key, value in merge(stored, given).items() if isinstance(given.get(key), dict)}
+    settings = Settings.resolve(stored, *layers, tables, preset=False)
+    named, kept = settings.to_table()["wrappers"], stored.get("wrappers", [])
+    if named != kept and named == kept[: len(named)]:
+        preset_adds_some = len(Settings.resolve(names_in(stored), *layers).wrappers) > len(named)
+        return replace(settings, wrappers=kept) if preset_adds_some else settings
+    return settings
 
 
 def _had_another_preset(stored: Table, layers: list[Mapping[str, Any]], preset: Any) -> bool:
