@@ -65,6 +65,7 @@ class _Trial:
 
     def __init__(self, bonus: Bonus, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.recipe, self.spaces = recipe(bonus), (observation_space, action_space)
+        self.fresh()  # first, so that the bonus itself refuses a space that it cannot read
         states = _draw(observation_space, _STATES + 1)
         self.steps = Transitions(take(states, slice(-1)), _draw(action_space, _STATES), take(states, slice(1, None)))
         # Half of the steps stay unseen, and the rest come at unequal rates, so that scores differ.

@@ -4,7 +4,7 @@ import numpy as np
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_explore import Bonus
+from sb3_explore import ETD, ICM, RE3, Bonus, CoinFlip, CountBonus, SimHash, TileCount
 
 
 class Tally(Bonus):
@@ -27,3 +27,32 @@ class Learned(BaseFeaturesExtractor):
 
     def forward(self, observations):
         return self.layer(observations).tanh()
+
+
+# A subclass of a built-in bonus, multiplied by a Tally, is pickled with all its internals.
+class OwnCount(CountBonus):
+    pass
+
+
+class OwnSimHash(SimHash):
+    pass
+
+
+class OwnTileCount(TileCount):
+    pass
+
+
+class OwnRE3(RE3):
+    pass
+
+
+class OwnICM(ICM):
+    pass
+
+
+class OwnETD(ETD):
+    pass
+
+
+class OwnCoinFlip(CoinFlip):
+    pass

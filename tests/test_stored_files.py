@@ -1,5 +1,6 @@
 """Files that a release wrote must open, whole, in every later one. The fixtures are never made again."""
 
+import gzip
 import json
 from copy import deepcopy
 from pathlib import Path
@@ -14,6 +15,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_explore import Bonus, BonusCallback, BonusDQN, BonusSAC, DualCriticPPO, Transitions
 from sb3_explore.attach.saving import saved_bonus
+from sb3_explore.core import archive
+from sb3_explore.core.transitions import take
 
 FOLDER = Path(__file__).parent / "fixtures" / "models-format-1"
 #: What each saved object gave for STEPS just before it was saved.
@@ -187,3 +190,21 @@ def test_a_format_2_model_computes_what_it_did_and_goes_on_learning(name, is_sav
     later = what_it_computes(model.learn(128, reset_num_timesteps=False), *seen)
     learned = "bonus_values" if name == "gru-etd" else "values"  # that agent has found no reward yet
     assert not np.allclose(later[learned], now[learned])
+
+
+def lesson_of(states):
+    return Transitions(take(states, slice(-1)), np.arange(1, 97) % 3, take(states, slice(1, None)))
+
+
+@pytest.mark.parametrize("name", ["subclasses", "many-states"])
+def test_a_format_2_bonus_keeps_its_coding_and_scores_and_learns_as_it_did(name):
+    folder, n = FOLDER.with_name("bonuses-format-2"), np.arange(97)
+    if name == "subclasses":  # pickled with their internals, as in a model's zip
+        bonus = archive.unpickle(gzip.decompress((folder / "subclasses.pkl.gz").read_bytes()))
+        camera = (np.arange(97 * 169).reshape(97, 1, 13, 13) ** 2 % 251).astype(np.uint8)
+        lesson = lesson_of({"speed": np.float32([3 + np.sin(n / 5), n / 40 - 2]).T, "camera": camera})
+    else:
+        bonus, lesson = Bonus.load(folder / "many-states.bonus"), lesson_of(n * n * 7 % 10_001)
+    for expected in json.loads((folder / "scores.json").read_text())[name]:
+        np.testing.assert_allclose(bonus.score(lesson[:4]), expected, rtol=5e-3)
+        bonus.update(lesson)

@@ -9,10 +9,10 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Encoder, Model, predict, trainable
+from sb3_explore.bonuses.settings import layer_width, seed_setting, whole
 from sb3_explore.core import Transitions
-from sb3_explore.errors import check_integer
 from sb3_explore.formulas.losses import squared_error
 from sb3_explore.networks.modules import check_widths
 
@@ -49,14 +49,9 @@ class Disagreement(LearnedBonus):
     :param seed: of the networks; derived from the model's if left out
     """
 
-    n_models: int = 5
-    feature_dim: int = 32
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.n_models = check_integer("n_models", self.n_models, 2, 1000)
-        self.feature_dim = check_integer("feature_dim", self.feature_dim, high=MAX_WIDTH)
+    n_models: int = whole(5, 2, 1000)
+    feature_dim: int = layer_width(32)
+    seed: int | None = seed_setting()
 
     def _make_networks(self) -> dict[str, nn.Module]:
         self.encoder = Encoder(self.inputs, self.net_arch, self.feature_dim).requires_grad_(False)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from sb3_explore.bonuses.dynamics import Dynamics
-from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.learned import LearnedBonus
+from sb3_explore.bonuses.models import Dynamics
+from sb3_explore.bonuses.settings import layer_width, number, seed_setting
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
-from sb3_explore.errors import check_integer, check_number, check_size
+from sb3_explore.errors import check_size
 
 
 class EllipseMemory(EpisodeMemory):
@@ -53,20 +54,13 @@ class E3B(LearnedBonus):
     :param seed: of the networks; derived from the model's if left out
     """
 
-    ridge: float = 0.1
-    feature_dim: int = 32
-    max_score: float | None = 1.0
-    seed: int | None = None
+    ridge: float = number(0.1, above=True)
+    feature_dim: int = layer_width(32)
+    max_score: float | None = number(1.0, above=True, optional=True)
+    seed: int | None = seed_setting()
     # Features that move quickly make every state look new to the episode's ellipse.
     learning_rate: float = 1e-4
     batch_size: int | None = 512
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("ridge", self.ridge, 0, above=True)
-        if self.max_score is not None:
-            check_number("max_score", self.max_score, 0, above=True)
-        self.feature_dim = check_integer("feature_dim", self.feature_dim, high=MAX_WIDTH)
 
     def _make_networks(self) -> dict[str, nn.Module]:
         self.dynamics = Dynamics(self.inputs, self.action_inputs, self.net_arch, self.feature_dim)

@@ -7,16 +7,22 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_explore.core import Bonus, EpisodeMemory, Observations, Transitions
+from sb3_explore.bonuses.settings import CheckedBonus, bins_setting, flag
+from sb3_explore.core import EpisodeMemory, Observations, Transitions
 from sb3_explore.core.transitions import take
-from sb3_explore.errors import check_bool
-from sb3_explore.features.cells import Cells, check_bins
+from sb3_explore.features.cells import Cells
 from sb3_explore.features.moments import RecentMean
 from sb3_explore.features.spaces import Select, Selection
 
+#: An episode that has visited more cells or tiles than this forgets them, so that an endless one takes bounded memory.
+MOST_VISITED = 100_000
+
 
 class VisitMemory(EpisodeMemory):
-    """Counts each episode's visits to each cell, the first observation included."""
+    """Counts each episode's visits to each cell, the first observation included.
+
+    Values with no bounds are measured from where the episode began.
+    """
 
     def __init__(
         self, n_envs: int, space: spaces.Space, select: Select, bins: Any, bounds: Any, first_visit_only: bool
@@ -25,27 +31,47 @@ class VisitMemory(EpisodeMemory):
         self._cells = Cells(list(self._selection.spaces.values()), bins, bounds)
         self._first_visit_only = first_visit_only
         self._counts: list[dict[int, int]] = [{} for _ in range(n_envs)]
-
-    def _keys(self, observations: Observations) -> list[int]:
-        return self._cells(self._selection(observations))
+        self._origins: np.ndarray | None = None
 
     def begin(self, envs: np.ndarray, observations: Observations) -> None:
-        for env, key in zip(envs, self._keys(observations), strict=True):
+        keys, origins = self._first_cells(observations)
+        for env, key in zip(envs, keys, strict=True):
             self._counts[env] = {key: 1}
+        if origins is not None:
+            if self._origins is None:
+                self._origins = np.zeros((len(self._counts), origins.shape[1]))
+            self._origins[envs] = origins
+
+    def _first_cells(self, observations: Observations) -> tuple[list[int], np.ndarray | None]:
+        """Return the keys of these first observations, and the origins of their episodes."""
+        arrays = self._selection(observations)
+        origins = self._cells.origins_at(arrays)
+        return self._cells(arrays, origins), origins
 
     def visit(self, step: Transitions) -> np.ndarray:
-        return self._factors(self._keys(step.next_observations), {})
+        return self._factors(self._cells(self._selection(step.next_observations), self._origins), {})
 
     def visit_all(self, steps: Transitions, dones: np.ndarray, starts: Observations) -> np.ndarray:
-        ended = dones.ravel().nonzero()[0]
-        first_keys = dict(zip(ended.tolist(), self._keys(take(starts, ended)), strict=True)) if len(ended) else {}
-        return self._factors(self._keys(steps.next_observations), first_keys)
+        ended, n_envs = dones.ravel().nonzero()[0], len(self._counts)
+        first_keys, first_origins = self._first_cells(take(starts, ended)) if len(ended) else ([], None)
+        origins, episodes = self._origins, None
+        if origins is not None:
+            # The running episodes are numbered first, and then those that begin, in order.
+            origins = origins if first_origins is None else np.concatenate([origins, first_origins])
+            begun = np.zeros(dones.size + n_envs, np.intp)
+            begun[:n_envs], begun[n_envs + ended] = np.arange(n_envs), n_envs + np.arange(len(ended))
+            episodes = np.maximum.accumulate(begun.reshape(-1, n_envs)).ravel()
+            self._origins, episodes = origins[episodes[-n_envs:]], episodes[:-n_envs]
+        keys = self._cells(self._selection(steps.next_observations), origins, episodes)
+        return self._factors(keys, dict(zip(ended.tolist(), first_keys, strict=True)))
 
     def _factors(self, keys: list[int], first_keys: dict[int, int]) -> np.ndarray:
         """:param first_keys: for each row that ends an episode, the cell in which the next episode begins"""
         visits, n_envs = [], len(self._counts)
         for row, key in enumerate(keys):
             counts = self._counts[row % n_envs]
+            if len(counts) >= MOST_VISITED:
+                counts.clear()
             counts[key] = count = counts.get(key, 0) + 1
             visits.append(count)
             if row in first_keys:
@@ -54,7 +80,7 @@ class VisitMemory(EpisodeMemory):
 
 
 @dataclass(eq=False)
-class EpisodicCount(Bonus):
+class EpisodicCount(CheckedBonus):
     """ξ = 1 on the episode's first visit to the cell of s′, and 0 on later ones.
 
     :param bins: cells along each continuous dimension: one number, or one a dimension
@@ -63,15 +89,11 @@ class EpisodicCount(Bonus):
     :param select: the indices or Dict keys that count as novel
     """
 
-    bins: int | Sequence[int] = 20
+    bins: int | Sequence[int] = bins_setting()
     bounds: Any = None
     _: KW_ONLY
-    first_visit_only: bool = True
+    first_visit_only: bool = flag(True)
     select: Select = None
-
-    def __post_init__(self) -> None:
-        check_bins(self.bins)
-        check_bool("first_visit_only", self.first_visit_only)
 
     def build(self) -> None:
         self.make_memory(1)  # fails now on settings that do not fit the space

@@ -8,20 +8,74 @@ import numpy as np
 from gymnasium import spaces
 from torch import nn
 
-from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Encoder, predict, trainable
-from sb3_explore.bonuses.trajectories import Trajectories
+from sb3_explore.bonuses.settings import layer_width, number, seed_setting, whole
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
-from sb3_explore.core.transitions import take
-from sb3_explore.errors import UsageError, check_integer, check_number, check_size
+from sb3_explore.core.transitions import join, map_arrays, rows_differ, take
+from sb3_explore.errors import UsageError, check_size
 from sb3_explore.features.spaces import flat_size
 from sb3_explore.formulas.quasimetric import contrastive_loss, distances
 
 _STATES_AT_ONCE = 256
 _MOST_VALUES_KEPT = 2**25
 _KEPT_OVER_NEW = 64
-# A batch compares each of its states with every other.
-_LARGEST_BATCH = 2048
+
+
+class Trajectories:
+    """Keeps the last ``size`` observations, each with the number of its trajectory.
+
+    A trajectory goes on for as long as each step of an environment starts where the last one led.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._observations: Observations = None
+        self._envs = self._numbers = np.zeros(0, np.int64)
+
+    def __len__(self) -> int:
+        return len(self._envs)
+
+    def add(self, observations: Observations, next_observations: Observations, envs: np.ndarray) -> None:
+        kept, rows = len(self._envs), len(envs)
+        led_to = next_observations if self._observations is None else join([self._observations, next_observations])
+        all_envs = np.concatenate([self._envs, envs])
+        order = all_envs.argsort(kind="stable")
+        before = np.empty_like(order)
+        before[order] = np.roll(order, 1)
+        before = before[kept:]
+        is_first = (before >= np.arange(kept, kept + rows)) | (all_envs[before] != envs)
+        is_first |= rows_differ(take(led_to, before), observations)
+        numbers = np.concatenate(
+            [self._numbers, np.where(is_first, self._numbers.max(initial=0) + is_first.cumsum(), 0)]
+        )
+        # Any other step takes the number of the last one in its environment that has a number.
+        numbered = np.maximum.accumulate(np.where(numbers[order] > 0, np.arange(len(order)), 0))
+        numbers[order] = numbers[order[numbered]]
+        # A trajectory's first observation goes in just before the step from it.
+        firsts = is_first.nonzero()[0]
+        table = led_to, all_envs, numbers
+        starts = take(observations, firsts), envs[firsts], numbers[kept + firsts]
+        self._observations, self._envs, self._numbers = map_arrays(
+            lambda old, new: np.insert(old, kept + firsts, new, axis=0)[-self._size :], table, starts
+        )
+
+    def draw(self, shape: tuple[int, ...], gamma: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return the slots of states, and of states a geometric number of steps later, or at their trajectory's end."""
+        order = self._numbers.argsort(kind="stable")
+        numbers = self._numbers[order]
+        starts = rng.integers(len(order), size=shape)
+        ends = numbers.searchsorted(numbers[starts], side="right") - 1
+        return order[starts], order[np.minimum(starts + rng.geometric(1 - gamma, shape), ends)]
+
+    def __getitem__(self, slots: np.ndarray) -> Observations:
+        return take(self._observations, slots)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"observations": self._observations, "envs": self._envs, "numbers": self._numbers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._observations, self._envs, self._numbers = state["observations"], state["envs"], state["numbers"]
 
 
 @dataclass
@@ -99,27 +153,24 @@ class ETD(LearnedBonus):
     :param seed: of the network and the pairs; derived from the model's if left out
     """
 
-    feature_dim: int = 32
-    gamma: float = 0.99
-    buffer_size: int = 32_768
-    memory_size: int = 2048
-    seed: int | None = None
+    feature_dim: int = layer_width(32)
+    gamma: float = number(0.99, high=1)
+    buffer_size: int = whole(32_768, 2, 10_000_000)
+    memory_size: int = whole(2048, high=100_000)
+    seed: int | None = seed_setting()
     net_arch: Sequence[int] = (128, 128)
     # An embedding that moves quickly makes every state look far from the episode's earlier ones.
     learning_rate: float = 2e-4
-    batch_size: int | None = 128
+    batch_size: int | None = whole(128, 2, 2048)  # a batch compares each of its states with every other
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.batch_size = check_integer("batch_size", self.batch_size, 2, _LARGEST_BATCH)
-        self.feature_dim = check_integer("feature_dim", self.feature_dim, 2, MAX_WIDTH)
         if self.feature_dim % 2:
             raise UsageError(f"feature_dim is split in halves, so it must be even, not {self.feature_dim}.")
-        check_size("batch_size² × feature_dim", self.batch_size, self.batch_size, self.feature_dim, limit=500_000_000)
-        if check_number("gamma", self.gamma, 0, 1) == 1:
+        if self.gamma == 1:
             raise UsageError("ETD's gamma must be below 1.")
-        self.buffer_size = check_integer("buffer_size", self.buffer_size, 2, 10_000_000)
-        self.memory_size = check_integer("memory_size", self.memory_size, high=100_000)
+        pairs = self.batch_size or 0
+        check_size("batch_size² × feature_dim", pairs, pairs, self.feature_dim, limit=500_000_000)
 
     def _make_networks(self) -> dict[str, nn.Module]:
         self.encoder = Encoder(self.inputs, self.net_arch, self.feature_dim + 1)  # the last output is the loss's c
@@ -140,7 +191,9 @@ class ETD(LearnedBonus):
 
     def embed(self, observations: Observations) -> np.ndarray:
         """Return the embeddings, between which ``formulas.quasimetric.distances`` measures d."""
-        return predict(self.encoder, self.inputs(observations))[:, :-1]
+        rows, size = len(self.inputs.selection(observations)[0]), self._rows_at_once
+        parts = (take(self._kept(observations), slice(start, start + size)) for start in range(0, rows or 1, size))
+        return np.concatenate([predict(self.encoder, self.inputs(part)) for part in parts])[:, :-1]
 
     def keys(self, observations: Observations) -> list[int]:
         """Return a number for each row. It is the same where the selected parts are."""

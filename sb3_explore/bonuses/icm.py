@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from sb3_explore.bonuses.dynamics import Dynamics
-from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.learned import LearnedBonus
+from sb3_explore.bonuses.models import Dynamics
+from sb3_explore.bonuses.settings import layer_width, number, seed_setting
 from sb3_explore.core import Transitions
-from sb3_explore.errors import check_integer, check_number
 from sb3_explore.formulas.losses import squared_norms
 
 
@@ -21,14 +21,9 @@ class ICM(LearnedBonus):
     :param seed: of the networks; derived from the model's if left out
     """
 
-    forward_weight: float = 0.0
-    feature_dim: int = 32
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("forward_weight", self.forward_weight, 0)
-        self.feature_dim = check_integer("feature_dim", self.feature_dim, high=MAX_WIDTH)
+    forward_weight: float = number(0.0)
+    feature_dim: int = layer_width(32)
+    seed: int | None = seed_setting()
 
     def _make_networks(self) -> dict[str, nn.Module]:
         self.dynamics = Dynamics(self.inputs, self.action_inputs, self.net_arch, self.feature_dim, self.forward_weight)

@@ -14,26 +14,32 @@ import torch as th
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_explore.bonuses.batches import take_whole_batches
 from sb3_explore.bonuses.models import Model
-from sb3_explore.core import Bonus, Observations, Transitions
+from sb3_explore.bonuses.settings import MAX_WIDTH, CheckedBonus, number, setting, whole
+from sb3_explore.core import Observations, Transitions
 from sb3_explore.core.bonus import derive_seed
-from sb3_explore.errors import UsageError, check_integer, check_number
+from sb3_explore.core.migrations import upgraded
+from sb3_explore.core.transitions import take_whole_batches
+from sb3_explore.errors import UsageError, check_integer
 from sb3_explore.features.extractors import GridExtractor, standardizers
-from sb3_explore.features.inputs import ExtractorInputs, Inputs
+from sb3_explore.features.inputs import FULL_CODING, ExtractorInputs, Inputs
 from sb3_explore.features.spaces import Select, Selection, rows_at_once
 from sb3_explore.networks.modules import own_random_stream
 from sb3_explore.networks.threads import MULTIPLICATIONS_ON_ONE_THREAD, one_blas_thread
 
 SelfLearnedBonus = TypeVar("SelfLearnedBonus", bound="LearnedBonus")
 
-#: The most numbers in a layer, or in a network's output.
-MAX_WIDTH = 8192
 _LOSSES_IN_THE_LOG = 16
 
 
+def _check_layers(name: str, widths: Any) -> tuple[int, ...]:
+    if not isinstance(widths, Sequence):
+        raise UsageError(f"{name} must be a list of layer widths, not {widths!r}.")
+    return tuple(check_integer(f"A width in {name}", width, high=MAX_WIDTH) for width in widths)
+
+
 @dataclass(eq=False, kw_only=True)
-class LearnedBonus(Bonus):
+class LearnedBonus(CheckedBonus):
     """A bonus that reads steps through networks. A subclass gives its networks, its score and its gradient step.
 
     :param net_arch: the hidden layers of each network
@@ -44,28 +50,20 @@ class LearnedBonus(Bonus):
         None takes one step for each call of ``update``.
     """
 
-    net_arch: Sequence[int] = (64, 64)
+    net_arch: Sequence[int] = setting((64, 64), _check_layers)
     select: Select = None
     features_extractor_class: type[BaseFeaturesExtractor] | None = None
     features_extractor_kwargs: dict[str, Any] | None = None
-    learning_rate: float = 1e-3
-    batch_size: int | None = 64
-    # False in a bonus that was stored with networks for whole, unstandardised pictures.
-    _reads_frames = True
+    learning_rate: float = number(1e-3)
+    batch_size: int | None = whole(64, high=1_000_000, optional=True)
+    _coding = FULL_CODING
 
     def __post_init__(self) -> None:
-        if self.seed is not None:
-            self.seed = check_integer("seed", self.seed, 0)
-        if not isinstance(self.net_arch, Sequence):
-            raise UsageError(f"net_arch must be a list of layer widths, not {self.net_arch!r}.")
-        self.net_arch = tuple(check_integer("A width in net_arch", width, high=MAX_WIDTH) for width in self.net_arch)
+        super().__post_init__()
         if not (self.features_extractor_class is None or callable(self.features_extractor_class)):
             raise UsageError(f"features_extractor_class must be a class, not {self.features_extractor_class!r}.")
         if self.features_extractor_kwargs and self.features_extractor_class is None:
             raise UsageError("features_extractor_kwargs needs a features_extractor_class.")
-        check_number("learning_rate", self.learning_rate, 0)
-        if self.batch_size is not None:
-            self.batch_size = check_integer("batch_size", self.batch_size, high=1_000_000)
 
     @abstractmethod
     def _make_networks(self) -> dict[str, nn.Module]:
@@ -82,19 +80,22 @@ class LearnedBonus(Bonus):
     def _make_inputs(self) -> Inputs:
         selection = Selection(self.observation_space, self.select)
         if self.features_extractor_class is None:
-            return Inputs(selection, self._reads_frames)
+            return Inputs(selection, self._coding)
         extractor = partial(self.features_extractor_class, **(self.features_extractor_kwargs or {}))
-        return ExtractorInputs(selection, extractor)
+        return ExtractorInputs(selection, extractor, self._coding)
+
+    def _make_action_inputs(self) -> Inputs:
+        coding = {**self._coding, "reads_codes": True, "reads_frames": False}
+        return Inputs(Selection(self.action_space, name="action"), coding)
 
     def build(self) -> None:
-        self.inputs = self._make_inputs()
-        self.action_inputs = Inputs(Selection(self.action_space))
+        self.inputs, self.action_inputs = self._make_inputs(), self._make_action_inputs()
         self.rng = np.random.default_rng(derive_seed(self.seed, stream=0))
         with own_random_stream(derive_seed(self.seed, stream=1)):
             self.networks = nn.ModuleDict(self._make_networks())
         # Always in evaluation mode: dropout or batch statistics would tie a score to chance or to other rows.
         self.networks.to(self.device).eval()
-        self._rows_at_once = rows_at_once(self.observation_space)
+        self._rows_at_once = min(rows_at_once(self.observation_space), rows_at_once(self.action_space))
         self._largest_layer = max(parameter.numel() for parameter in self.networks.parameters())
         self.optimizers: list[th.optim.Optimizer] = []
         for model in self.networks.modules():
@@ -172,33 +173,32 @@ class LearnedBonus(Bonus):
 
     def state_dict(self) -> dict[str, Any]:
         numbers = self._parameter_numbers()
+        moments = {numbers[p]: own for optimizer in self.optimizers for p, own in optimizer.state.items()}
         state = {
             "networks": self.networks.state_dict(),
             "inputs": self.inputs.state_dict(),
-            "reads_codes": self.inputs.reads_codes,
-            "reads_frames": self.inputs.reads_frames,
+            **self.inputs.coding,
             "rng": self.rng.bit_generator.state,
-            "optimizer": {
-                numbers[p]: own for optimizer in self.optimizers for p, own in optimizer.state.items() if own
-            },
+            "optimizer": {number: own for number, own in moments.items() if own.get("step")},
             "waiting": [asdict(batch) for batch in self._waiting],
         }
         return deepcopy(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.inputs.reads_frames != (reads_frames := state.get("reads_frames", False)):
-            self._reads_frames = reads_frames
+        state = upgraded("LearnedBonus", state)
+        self._coding = self.inputs.coding = {name: state[name] for name in FULL_CODING}
+        layouts = self._make_inputs().layout, self._make_action_inputs().layout
+        if layouts != (self.inputs.layout, self.action_inputs.layout):
             self.build()
         self.networks.load_state_dict(state["networks"])
         self.inputs.load_state_dict(state["inputs"])
-        self.inputs.reads_codes = state.get("reads_codes", False)
         self.rng.bit_generator.state = state["rng"]
-        numbers, moments = self._parameter_numbers(), deepcopy(state.get("optimizer", {}))
+        numbers, moments = self._parameter_numbers(), deepcopy(state["optimizer"])
         for optimizer in self.optimizers:
             parameters = enumerate(optimizer.param_groups[0]["params"])
             own = {index: moments[numbers[p]] for index, p in parameters if numbers[p] in moments}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": own})
-        self._waiting = [Transitions(**fields) for fields in state.get("waiting", [])]
+        self._waiting = [Transitions(**fields) for fields in state["waiting"]]
 
     def _parameter_numbers(self) -> dict[th.Tensor, int]:
         """Adam's moments are stored under these numbers, whichever optimiser holds them."""

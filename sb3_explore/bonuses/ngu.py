@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from sb3_explore.bonuses.dynamics import Dynamics
-from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
-from sb3_explore.bonuses.models import Distillation, distil, distillation_errors
+from sb3_explore.bonuses.learned import LearnedBonus
+from sb3_explore.bonuses.models import Distillation, Dynamics, distil, distillation_errors
+from sb3_explore.bonuses.settings import layer_width, number, seed_setting, whole
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
-from sb3_explore.errors import check_integer, check_number, check_size
+from sb3_explore.errors import check_integer, check_size
 from sb3_explore.features.moments import Moments
 from sb3_explore.formulas.losses import squared_error, squared_norms
 
@@ -85,22 +85,17 @@ class NGU(LearnedBonus):
     :param seed: of the networks; derived from the model's if left out
     """
 
-    k: int = 10
-    kernel_epsilon: float = 1e-4
-    memory_size: int = 1000
-    max_multiplier: float = 5.0
-    output_dim: int = 16
-    feature_dim: int = 32
-    seed: int | None = None
+    k: int = whole(10)
+    kernel_epsilon: float = number(1e-4, above=True)
+    memory_size: int = whole(1000, high=1_000_000)
+    max_multiplier: float = number(5.0, low=1)
+    output_dim: int = layer_width(16)
+    feature_dim: int = layer_width(32)
+    seed: int | None = seed_setting()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.k = check_integer("k", self.k)
-        check_number("kernel_epsilon", self.kernel_epsilon, 0, above=True)
-        self.memory_size = check_integer("memory_size", self.memory_size, self.k, 1_000_000)
-        check_number("max_multiplier", self.max_multiplier, 1)
-        self.output_dim = check_integer("output_dim", self.output_dim, high=MAX_WIDTH)
-        self.feature_dim = check_integer("feature_dim", self.feature_dim, high=MAX_WIDTH)
+        check_integer("memory_size", self.memory_size, self.k)
 
     def _make_networks(self) -> dict[str, nn.Module]:
         self.dynamics = Dynamics(self.inputs, self.action_inputs, self.net_arch, self.feature_dim)

@@ -8,12 +8,11 @@ import numpy as np
 from torch import nn
 
 from sb3_explore.bonuses.episodic_count import VisitMemory
-from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Distillation, distil, distillation_errors
+from sb3_explore.bonuses.settings import bins_setting, flag, layer_width, number, seed_setting
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
 from sb3_explore.core.transitions import join, rows_differ, take
-from sb3_explore.errors import check_bool, check_integer, check_number
-from sb3_explore.features.cells import check_bins
 from sb3_explore.formulas.losses import distance, squared_norms
 
 _ROWS_WORTH_COMPARING = 16
@@ -31,19 +30,12 @@ class NovelD(LearnedBonus):
     :param seed: of the networks; derived from the model's if left out
     """
 
-    alpha: float = 0.5
-    bins: int | Sequence[int] = 20
+    alpha: float = number(0.5)
+    bins: int | Sequence[int] = bins_setting()
     bounds: Any = None
-    episodic: bool = True
-    output_dim: int = 16
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("alpha", self.alpha, 0)
-        check_bins(self.bins)
-        check_bool("episodic", self.episodic)
-        self.output_dim = check_integer("output_dim", self.output_dim, high=MAX_WIDTH)
+    episodic: bool = flag(True)
+    output_dim: int = layer_width(16)
+    seed: int | None = seed_setting()
 
     def _make_networks(self) -> dict[str, nn.Module]:
         self.distillation = Distillation(self.inputs, self.net_arch, self.output_dim)

@@ -7,13 +7,14 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Encoder, predict
-from sb3_explore.bonuses.squashed import SquashedSelection
-from sb3_explore.bonuses.subject import check_on, subject
+from sb3_explore.bonuses.settings import layer_width, on_setting, seed_setting, subject, whole
 from sb3_explore.core import Transitions
+from sb3_explore.core.migrations import upgraded
 from sb3_explore.errors import check_integer, check_size
 from sb3_explore.features.inputs import Inputs
+from sb3_explore.features.spaces import SquashedSelection
 
 _ROUNDING = 1e-5  # features this near, as a share of their size, are the same features
 _DISTANCES_AT_ONCE = 2**19
@@ -30,27 +31,24 @@ class RE3(LearnedBonus):
     :param feature_dim: how many numbers the encoder gives
     """
 
-    on: str = "state"
-    seed: int | None = None
+    on: str = on_setting()
+    seed: int | None = seed_setting()
     _: KW_ONLY
-    k: int = 3
-    buffer_size: int = 4096
-    feature_dim: int = 32
+    k: int = whole(3)
+    buffer_size: int = whole(4096)
+    feature_dim: int = layer_width(32)
     # Its encoder is frozen, so it takes no gradient steps.
     learning_rate: float = field(default=0.0, init=False, repr=False)
     batch_size: None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.on = check_on(self.on)
-        self.k = check_integer("k", self.k)
-        self.buffer_size = check_integer("buffer_size", self.buffer_size, self.k + 1)
-        self.feature_dim = check_integer("feature_dim", self.feature_dim, high=MAX_WIDTH)
+        check_integer("buffer_size", self.buffer_size, self.k + 1)
         check_size("buffer_size × feature_dim", self.buffer_size, self.feature_dim, limit=500_000_000)
 
     def _make_inputs(self) -> Inputs:
         if self.features_extractor_class is None:
-            return Inputs(SquashedSelection(self.observation_space, self.select), self._reads_frames)
+            return Inputs(SquashedSelection(self.observation_space, self.select), self._coding)
         return super()._make_inputs()
 
     def _make_networks(self) -> dict[str, nn.Module]:
@@ -85,6 +83,8 @@ class RE3(LearnedBonus):
 
     def update(self, batch: Transitions) -> None:
         self._require_setup()
+        if isinstance(self.inputs.selection, SquashedSelection):
+            self.inputs.selection.fix_origins(batch.observations)
         self.inputs.find_stacks(batch)  # but its pixels' scale stays, so that the stored features do too
         # Reservoir sampling: once the store is full, step t replaces a random row with probability buffer_size/t.
         steps = self.steps_seen + np.arange(len(batch))
@@ -103,8 +103,9 @@ class RE3(LearnedBonus):
         return {"stored": min(self.steps_seen, self.buffer_size)}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"steps_seen": self.steps_seen}
+        return super().state_dict() | {"steps_seen": self.steps_seen, "origins": self.inputs.selection.origins}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.steps_seen = state["steps_seen"]
+        self.inputs.selection.origins = upgraded("RE3", state)["origins"]

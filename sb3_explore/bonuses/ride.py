@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from sb3_explore.bonuses.dynamics import Dynamics
 from sb3_explore.bonuses.episodic_count import VisitMemory
-from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.learned import LearnedBonus
+from sb3_explore.bonuses.models import Dynamics
+from sb3_explore.bonuses.settings import bins_setting, flag, layer_width, number, seed_setting
 from sb3_explore.core import EpisodeMemory, Transitions
-from sb3_explore.errors import check_bool, check_integer, check_number
-from sb3_explore.features.cells import check_bins
 from sb3_explore.formulas.losses import squared_norms
 
 
@@ -28,19 +27,12 @@ class RIDE(LearnedBonus):
     :param seed: of the networks; derived from the model's if left out
     """
 
-    bins: int | Sequence[int] = 20
+    bins: int | Sequence[int] = bins_setting()
     bounds: Any = None
-    forward_weight: float = 0.25
-    feature_dim: int = 32
-    first_visit_only: bool = True
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_bins(self.bins)
-        check_bool("first_visit_only", self.first_visit_only)
-        check_number("forward_weight", self.forward_weight, 0)
-        self.feature_dim = check_integer("feature_dim", self.feature_dim, high=MAX_WIDTH)
+    forward_weight: float = number(0.25)
+    feature_dim: int = layer_width(32)
+    first_visit_only: bool = flag(True)
+    seed: int | None = seed_setting()
 
     def _make_networks(self) -> dict[str, nn.Module]:
         self.dynamics = Dynamics(self.inputs, self.action_inputs, self.net_arch, self.feature_dim, self.forward_weight)

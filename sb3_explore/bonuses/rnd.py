@@ -5,11 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 from torch import nn
 
-from sb3_explore.bonuses.learned import MAX_WIDTH, LearnedBonus
+from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Distillation, distil, distillation_errors
-from sb3_explore.bonuses.subject import check_on, subject
+from sb3_explore.bonuses.settings import layer_width, on_setting, seed_setting, subject
 from sb3_explore.core import Transitions
-from sb3_explore.errors import check_integer
 from sb3_explore.formulas.losses import squared_error, squared_norms
 
 
@@ -22,15 +21,10 @@ class RND(LearnedBonus):
     :param output_dim: how many numbers each network gives
     """
 
-    on: str = "state"
-    seed: int | None = None
+    on: str = on_setting()
+    seed: int | None = seed_setting()
     _: KW_ONLY
-    output_dim: int = 16
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.on = check_on(self.on)
-        self.output_dim = check_integer("output_dim", self.output_dim, high=MAX_WIDTH)
+    output_dim: int = layer_width(16)
 
     def _make_networks(self) -> dict[str, nn.Module]:
         action_dim = self.action_inputs.width if self.on == "state_action" else 0

@@ -1,34 +1,37 @@
 """Counts of hashed states (Tang et al., 2017)."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
-from gymnasium.vector.utils import create_empty_array
 
-from sb3_explore.bonuses.counting import CountingBonus
-from sb3_explore.bonuses.squashed import SquashedSelection
-from sb3_explore.bonuses.subject import check_on, states
+from sb3_explore.bonuses.count import CountingBonus
+from sb3_explore.bonuses.settings import on_setting, seed_setting, states, whole
 from sb3_explore.core import Observations, Transitions
 from sb3_explore.core.bonus import derive_seed
-from sb3_explore.errors import check_integer, check_size
+from sb3_explore.core.migrations import upgraded
+from sb3_explore.errors import check_size
 from sb3_explore.features.cells import Cells
-from sb3_explore.features.inputs import Inputs
-from sb3_explore.features.spaces import Select
+from sb3_explore.features.inputs import FULL_CODING, Inputs
+from sb3_explore.features.spaces import Select, SquashedSelection
 
 
 class Hyperplanes:
     """Maps each row x to a key for sign(A·x + b). Without the offset b, x and 2x would always share one."""
 
-    def __init__(self, space: spaces.Space, select: Select, bits: int, rng: np.random.Generator) -> None:
-        self._inputs = Inputs(SquashedSelection(space, select))
-        width = self._flat(create_empty_array(space, n=0)).shape[1]
+    def __init__(self, selection: SquashedSelection, bits: int, rng: np.random.Generator) -> None:
+        self._inputs = Inputs(selection, {**FULL_CODING, "reads_frames": False})
+        width = sum(math.prod(shape) for _, shape in self._inputs.layout)
         check_size("bits × inputs", bits, width)
         self.normals = rng.standard_normal((bits, width), dtype=np.float32)
         self.offsets = rng.standard_normal(bits, dtype=np.float32)
         self._weights = rng.integers(2**63, size=bits)  # folds any number of bits into 64
+
+    @property
+    def selection(self) -> SquashedSelection:
+        return cast(SquashedSelection, self._inputs.selection)
 
     def _flat(self, rows: Observations) -> th.Tensor:
         inputs = self._inputs(rows)
@@ -43,10 +46,12 @@ class Hyperplanes:
 
     def state_dict(self) -> dict[str, Any]:
         arrays = {"normals": self.normals, "offsets": self.offsets, "weights": self._weights}
-        return arrays | {"reads_codes": self._inputs.reads_codes}
+        return arrays | {"origins": self.selection.origins, **self._inputs.coding}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._inputs.reads_codes = state.get("reads_codes", False)
+        state = upgraded("Hyperplanes", state)
+        self._inputs = Inputs(self.selection, {name: state[name] for name in FULL_CODING})
+        self.selection.origins = state["origins"]
         self.normals, self.offsets, self._weights = state["normals"], state["offsets"], state["weights"]
 
 
@@ -60,23 +65,20 @@ class SimHash(CountingBonus):
     :param select: the indices or Dict keys that count as novel
     """
 
-    bits: int = 32
-    on: str = "state"
-    seed: int | None = None
+    bits: int = whole(32)
+    on: str = on_setting()
+    seed: int | None = seed_setting()
     _: KW_ONLY
     select: Select = None
-
-    def __post_init__(self) -> None:
-        self.bits = check_integer("bits", self.bits)
-        self.on = check_on(self.on)
-        if self.seed is not None:
-            self.seed = check_integer("seed", self.seed, 0)
 
     def build(self) -> None:
         super().build()
         rng = np.random.default_rng(derive_seed(self.seed, stream=0))
-        self.state_hash = Hyperplanes(self.observation_space, self.select, self.bits, rng)
-        self.action_hash = Hyperplanes(self.action_space, None, self.bits, rng)
+        self.state_hash = Hyperplanes(SquashedSelection(self.observation_space, self.select), self.bits, rng)
+        self.action_hash = Hyperplanes(SquashedSelection(self.action_space, name="action"), self.bits, rng)
+
+    def _fix_origins(self, observations: Observations) -> None:
+        self.state_hash.selection.fix_origins(observations)
 
     def keys(self, batch: Transitions) -> list[int]:
         keys = self.state_hash(states(batch, self.on))

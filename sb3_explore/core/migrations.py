@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from sb3_explore.core.transitions import Transitions
@@ -17,7 +18,8 @@ class _Unused:
         pass
 
 
-# A user's bonus with no state_dict was pickled together with any built-in bonus that it was multiplied by.
+# A user's bonus with no state_dict is pickled whole. So is a subclass of a built-in bonus that it is multiplied by,
+# and in format 1 any built-in bonus.
 _MOVED_CLASSES: dict[tuple[str, str], Any] = {
     ("sb3_explore.bonuses.network", "Encoder"): nn.Module,
     ("sb3_explore.bonuses.distillation", "Distillation"): nn.Module,
@@ -25,56 +27,96 @@ _MOVED_CLASSES: dict[tuple[str, str], Any] = {
     ("sb3_explore.features.numpy_view", "NumpyView"): _Unused,
     ("sb3_explore.features.inputs", "_OneHot"): _Unused,
 }
-
-
-#: Keywords that a built-in bonus has gained, with the value under which a stored one that lacks them acts as it did.
-ADDED_KEYWORDS: dict[str, dict[str, Any]] = {
-    "sb3_explore.bonuses.e3b": {"max_score": None},
-    "sb3_explore.bonuses.ride": {"first_visit_only": False},
+_MERGED_MODULES = {
+    "sb3_explore.bonuses.counting": "sb3_explore.bonuses.count",
+    "sb3_explore.bonuses.dynamics": "sb3_explore.bonuses.models",
+    "sb3_explore.bonuses.flip_replay": "sb3_explore.bonuses.coin_flip",
+    "sb3_explore.bonuses.squashed": "sb3_explore.features.spaces",
+    "sb3_explore.bonuses.trajectories": "sb3_explore.bonuses.etd",
+    "sb3_explore.features.pictures": "sb3_explore.features.inputs",
+    "sb3_explore.features.tiles": "sb3_explore.bonuses.tile_count",
 }
+
+# What each of our classes has gained, with the value under which a stored one that lacks it acts as it did.
+_FIRST_CODING = {"reads_codes": False, "reads_frames": False, "reads_residues": False}
+_ADDED_KEYWORDS: dict[str, dict[str, Any]] = {"E3B": {"max_score": None}, "RIDE": {"first_visit_only": False}}
+_ADDED_STATE: dict[str, dict[str, Any]] = {
+    "CountBonus": {"reads_codes": False, "origins": None},
+    "Hyperplanes": _FIRST_CODING | {"origins": {}},
+    "LearnedBonus": _FIRST_CODING | {"optimizer": {}, "waiting": []},
+    "RE3": {"origins": {}},
+    "Tiles": {"reads_residues": False, "origins": {}, "pending": [], "usual": None, "outliers": 0, "rest": np.nan},
+}
+# Only as many as state_dict needs, since a bonus that lacked any is built again from that.
+_ADDED_ATTRIBUTES: dict[str, dict[str, Any]] = {
+    "Cells": {"reads_codes": False},
+    "CountBonus": {"_origins": None},
+    "Selection": {"origins": {}},
+    "Tiles": {f"_{name}": before for name, before in _ADDED_STATE["Tiles"].items()},
+}
+
+
+def upgraded(owner: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the stored state of our class named ``owner``, with whatever has been added to it since."""
+    return {**_ADDED_STATE[owner], **state}
+
+
+def upgraded_arguments(cls: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the stored arguments of a bonus, with whatever keywords a built-in one has gained since."""
+    return {**(_ADDED_KEYWORDS.get(cls.__name__, {}) if _is_ours(cls) else {}), **arguments}
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("sb3_explore.")
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return _MOVED_CLASSES.get((module, name)) or super().find_class(module, name)
+        return _MOVED_CLASSES.get((module, name)) or super().find_class(_MERGED_MODULES.get(module, module), name)
 
 
 def unpickle(data: bytes) -> Any:
     """Load a pickle. Built-in bonuses that it holds with an earlier release's internals are built again."""
     unpickler = _Unpickler(io.BytesIO(data))
     value = unpickler.load()
-    parts = unpickler.memo.copy().values()
-    for part in parts:
-        if isinstance(part, Transitions) and not hasattr(part, "envs"):
-            part.envs = None
-    for part in parts:
-        is_built_in = any(cls.__module__.startswith("sb3_explore.bonuses.") for cls in type(part).__mro__)
-        if is_built_in:
-            for name, before in ADDED_KEYWORDS.get(type(part).__module__, {}).items():
-                vars(part).setdefault(name, before)
-        # In format 1's pickles, and in no later ones, a bonus with networks or counts has a "_chunk".
-        if is_built_in and "_chunk" in vars(part):
+    parts: list[tuple[Any, set[str]]] = [(part, _our_names(type(part))) for part in unpickler.memo.copy().values()]
+    is_old = False
+    for part, names in parts:
+        if isinstance(part, Transitions):
+            part.envs = getattr(part, "envs", None)
+        elif names:
+            is_old |= _add_attributes(vars(part), names)
+    for part, names in parts:
+        if is_old and names & {"LearnedBonus", "CountingBonus", "TileCount"} and part.is_set_up:
             _rebuild(part)
     return value
+
+
+def _our_names(cls: type) -> set[str]:
+    """Name the classes of ours that this one is or derives from."""
+    return {ancestor.__name__ for ancestor in cls.__mro__ if _is_ours(ancestor)}
+
+
+def _add_attributes(attributes: dict[str, Any], names: set[str]) -> bool:
+    """Fill in the attributes that an object of these classes lacks, and tell whether there were any."""
+    count = len(attributes)
+    if "Inputs" in names:
+        attributes.setdefault("coding", {name: attributes.get(name, before) for name, before in _FIRST_CODING.items()})
+    for owner in names:
+        for name, before in (_ADDED_KEYWORDS.get(owner, {}) | _ADDED_ATTRIBUTES.get(owner, {})).items():
+            attributes.setdefault(name, before)
+    return len(attributes) > count
 
 
 def _rebuild(bonus: Any) -> None:
     attributes = vars(bonus)
     if "networks" in attributes:
-        bonus.optimizers = [attributes.pop("optimizer")] if "optimizer" in attributes else []
+        attributes.setdefault("optimizers", [attributes.pop("optimizer")] if "optimizer" in attributes else [])
         attributes.setdefault("_waiting", [])
     state = bonus.state_dict()
-    for name in (
-        "_chunk",
-        "_view",
-        "_views",
-        "_action_inputs",
-        "_recent_loss",
-        "encoder",
-        "inverse_model",
-        "forward_model",
-    ):
-        attributes.pop(name, None)
+    if attributes.pop("_chunk", None):  # only format 1 has this, and kept its models on the bonus
+        for name in "_view", "_views", "_action_inputs", "_recent_loss", "encoder", "inverse_model", "forward_model":
+            attributes.pop(name, None)
     bonus.build()
     bonus.load_state_dict(state)
 

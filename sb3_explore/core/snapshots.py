@@ -14,7 +14,7 @@ from torch import nn
 
 from sb3_explore.core import archive
 from sb3_explore.core.bonus import Bonus
-from sb3_explore.core.migrations import ADDED_KEYWORDS
+from sb3_explore.core.migrations import upgraded_arguments
 from sb3_explore.errors import UsageError
 from sb3_explore.files import replacing
 from sb3_explore.lookup import importing_nothing
@@ -59,7 +59,7 @@ def from_recipe(saved: dict[str, Any]) -> Bonus:
     if not issubclass(cls, Bonus):
         raise TypeError(f"{cls.__name__} is not a bonus")
     call = inspect.signature(cls.__init__).bind_partial(None)
-    for name, value in (ADDED_KEYWORDS.get(cls.__module__, {}) | saved["arguments"]).items():
+    for name, value in upgraded_arguments(cls, saved["arguments"]).items():
         is_bonus = isinstance(value, dict) and list(value) == ["recipe"]
         call.arguments[name] = from_recipe(value["recipe"]) if is_bonus else value
     return cls(*call.args[1:], **call.kwargs)

@@ -7,29 +7,37 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_explore.errors import UsageError, check_integer
-from sb3_explore.features.spaces import LARGEST_CODE, finite_bounds, flat_size, is_code_grid, may_hold_codes
+from sb3_explore.errors import UsageError
+from sb3_explore.features.spaces import (
+    LARGEST_CODE,
+    NOMINAL_BOUND,
+    finite_bounds,
+    flat_size,
+    is_code_grid,
+    may_hold_codes,
+    nearest_whole,
+)
 
-# A dimension with no bounds is cut evenly in asinh(x), with `bins` cells to this span: about −3.6 to 3.6.
-_UNBOUNDED_SPAN = 4.0
 # More would fall out of the processor's cache.
 _VALUES_AT_ONCE = 2**15
 
 
 class Cells:
-    """Maps rows to the keys of their cells. The grid depends on no data, so a cell never moves.
+    """Maps rows to the keys of their cells. The grid follows no statistics, so a cell never moves.
 
+    A dimension with no bounds is cut evenly in asinh(x − origin).
     Small codes in a large Box would all fall into its lowest bins, so each of them is a cell of its own.
 
     :param parts: the spaces whose product is cut up
     :param bins: cells along each continuous dimension: one number, or one a dimension
     :param bounds: (low, high) in place of the spaces' own, each one number or one a continuous dimension
+    :param reads_codes: false cuts codes into bins like any other values
     """
 
-    #: Whether codes are told apart. Counts that were stored without this are of the plain grid's cells.
-    reads_codes = False
-
-    def __init__(self, parts: Sequence[spaces.Space], bins: int | Sequence[int], bounds: Any = None) -> None:
+    def __init__(
+        self, parts: Sequence[spaces.Space], bins: int | Sequence[int], bounds: Any = None, reads_codes: bool = True
+    ) -> None:
+        self.reads_codes = reads_codes
         low, width, bounded, continuous = map(np.concatenate, zip(*map(_axes, parts), strict=True))
         size = int(continuous.sum())
         if bounds is not None:
@@ -37,47 +45,65 @@ class Cells:
         counts = np.ones(len(low))
         counts[continuous] = _spread("bins", bins, size)
         self._unbounded = np.flatnonzero(continuous & ~bounded)
-        width[self._unbounded] = _UNBOUNDED_SPAN
+        width[self._unbounded] = 2 * NOMINAL_BOUND
         first, last = np.where(bounded, 0, -(2.0**62)), np.where(bounded, counts - 1, 2.0**62)
         self._axes = tuple(axis[None] for axis in (low, counts, width, first, last))
         self._is_unbounded = (continuous & ~bounded)[None]
         self._multipliers = _scrambled_odd_numbers(len(low))
         in_grids = np.concatenate([np.full(flat_size(part), bounds is None and may_hold_codes(part)) for part in parts])
         hides_codes = in_grids & bounded & (counts > 1) & (width > counts)
-        self._hides_codes = hides_codes[None] if hides_codes.any() else None
-        self.reads_codes = True
+        self._hides_codes = hides_codes[None] if reads_codes and hides_codes.any() else None
         self._rows_at_once = max(1, _VALUES_AT_ONCE // len(low))
         # A picture's pixels are all cut alike, so a table of 256 entries does the work.
         self._is_uniform = len(parts) == 1 and not len(self._unbounded) and not any(map(np.ptp, self._axes))
         self._cells_of_bytes: np.ndarray | None = None
 
-    def __call__(self, arrays: Sequence[np.ndarray]) -> list[int]:
-        """Return one 64-bit key a row: a hash of the cell's coordinates, so that no table spans the grid."""
+    def origins_at(self, arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+        """Return, for each row, the origin of a grid that is finest there; or None if all dimensions have bounds."""
+        if not len(self._unbounded):
+            return None
+        values = np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1, dtype=float)
+        return nearest_whole(values) * self._is_unbounded
+
+    def __call__(
+        self, arrays: Sequence[np.ndarray], origins: np.ndarray | None = None, indices: np.ndarray | None = None
+    ) -> list[int]:
+        """Return one 64-bit key a row: a hash of the cell's coordinates, so that no table spans the grid.
+
+        :param origins: from :meth:`origins_at`; zero if left out
+        :param indices: which of those origins each row has. Without them, there is one for all rows or one for each.
+        """
         keys: list[int] = []
         rows, size = len(arrays[0]), self._rows_at_once
-        if 0 < rows <= size:
-            return self._keys([array.reshape(rows, -1) for array in arrays])
+        if 0 < rows <= size and indices is None:
+            return self._keys([array.reshape(rows, -1) for array in arrays], origins)
+        if origins is not None and indices is None:
+            indices = np.arange(rows) % len(origins)
         for start in range(0, rows, size):
-            keys += self._keys([array.reshape(rows, -1)[start : start + size] for array in arrays])
+            part = slice(start, start + size)
+            own = None if origins is None or indices is None else origins[indices[part]]
+            keys += self._keys([array.reshape(rows, -1)[part] for array in arrays], own)
         return keys
 
-    def _keys(self, arrays: list[np.ndarray]) -> list[int]:
+    def _keys(self, arrays: list[np.ndarray], origins: np.ndarray | None) -> list[int]:
         if self._is_uniform and arrays[0].dtype == np.uint8:
             if self._cells_of_bytes is None:
-                self._cells_of_bytes = self._coordinates(np.arange(256.0)[:, None], slice(1)).ravel()
+                self._cells_of_bytes = self._coordinates(np.arange(256.0)[:, None], None, slice(1)).ravel()
             coordinates = self._cells_of_bytes.take(arrays[0])
         else:
             values = arrays[0].astype(float) if len(arrays) == 1 else np.concatenate(arrays, axis=1, dtype=float)
-            coordinates = self._coordinates(values)
+            coordinates = self._coordinates(values, origins)
         return coordinates.dot(self._multipliers).tolist()
 
-    def _coordinates(self, values: np.ndarray, columns: slice | None = None) -> np.ndarray:
+    def _coordinates(self, values: np.ndarray, origins: np.ndarray | None, columns: slice | None = None) -> np.ndarray:
         low, bins, width, first, last = self._axes if columns is None else (axis[:, columns] for axis in self._axes)
         is_code = None
-        if self._hides_codes is not None and self.reads_codes:
+        if self._hides_codes is not None:
             codes = np.rint(values.clip(0, LARGEST_CODE))
             is_code = (codes == values) & self._hides_codes[:, columns or slice(None)]
         if len(self._unbounded):
+            if origins is not None:
+                values -= origins
             np.arcsinh(values, out=values, where=self._is_unbounded)
         # In place, since on a large grid each new array costs more than its arithmetic.
         values -= low
@@ -96,12 +122,6 @@ class Cells:
     def pair(first: list[int], second: list[int]) -> list[int]:
         """Return the keys of the product of two grids."""
         return (np.array(first, dtype=np.int64) * 0x2545F4914F6CDD1D + np.array(second, dtype=np.int64)).tolist()
-
-
-def check_bins(bins: Any) -> None:
-    """Raise unless ``bins`` is a positive whole number, or a list of them."""
-    for count in np.ravel(bins).tolist():
-        check_integer("bins", count, high=10**15)
 
 
 def _axes(space: spaces.Space) -> tuple[np.ndarray, ...]:

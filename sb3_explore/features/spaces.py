@@ -19,6 +19,9 @@ _LARGEST_CODE_GRID = 12
 _LEAST_TILES = 16
 #: Whole numbers from 0 up to this one may be codes.
 LARGEST_CODE = 31
+#: The asinh(x) that stands in for a missing bound: x is about 3.6. Larger values stay distinct.
+NOMINAL_BOUND = 2.0
+_FAR = 16
 
 
 def finite_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -52,6 +55,16 @@ def is_bytes(space: spaces.Box) -> bool:
     return bool((space.low == 0).all() and (space.high == 255).all())
 
 
+def is_wide(space: spaces.Space) -> bool:
+    """Tell whether this is a Box whose values float32 cannot hold, such as a Unix time."""
+    return isinstance(space, spaces.Box) and not np.can_cast(space.dtype, np.float32)
+
+
+def nearest_whole(values: np.ndarray) -> np.ndarray:
+    """Return the origins from which to measure these values. Adding a whole number to a value adds it to its origin."""
+    return np.floor(np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0) + 0.5)
+
+
 def parts(space: spaces.Space) -> list[spaces.Space]:
     return list(space.values()) if isinstance(space, spaces.Dict) else [space]
 
@@ -78,17 +91,21 @@ class Selection:
     """The parts of an observation that count as novel.
 
     ``spaces`` names each part, and calling the selection returns their arrays in the same order.
+
+    :param name: what an error calls a space that is not a Dict
     """
 
-    def __init__(self, space: spaces.Space, select: Select = None) -> None:
+    def __init__(self, space: spaces.Space, select: Select = None, name: str = "observation") -> None:
         self.is_dict = isinstance(space, spaces.Dict)
         self.spaces: dict[str, spaces.Space] = {}
+        #: What is taken off each part, by its number. A subclass has None here until it has fixed them.
+        self.origins: dict[int, np.ndarray] | None = {}
         self._parts: list[tuple[str, tuple[int, ...], np.ndarray | None]] = []
         if isinstance(space, spaces.Dict):
             for key, indices in _indices_by_key(space, select).items():
                 self._add(key, space[key], indices)
         else:
-            self._add("observation", space, select)
+            self._add(name, space, select)
 
     def _add(self, key: str, space: spaces.Space, select: Any) -> None:
         if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
@@ -107,6 +124,51 @@ class Selection:
             if array.shape[1:] != shape:
                 array = _conform(array, shape)
             arrays.append(array if indices is None else array.reshape(len(array), math.prod(shape))[:, indices])
+        if self.origins:
+            for index, origin in self.origins.items():
+                arrays[index] = arrays[index] - origin
+        return arrays
+
+
+class ShiftedSelection(Selection):
+    """Measures values that may lie far from zero from an origin, which the first observation fixes for good.
+
+    Only the parts that float32 cannot hold are shifted, and only by a large origin, so that flags stay flags.
+    """
+
+    def __init__(self, space: spaces.Space, select: Select = None, name: str = "observation") -> None:
+        super().__init__(space, select, name)
+        self.origins = None
+
+    def fix_origins(self, observations: Observations) -> None:
+        if self.origins is None and len((arrays := Selection.__call__(self, observations))[0]):
+            firsts = ((index, nearest_whole(array[0])) for index, array in enumerate(arrays))
+            origins = ((index, first * self._is_shifted(index, first)) for index, first in firsts)
+            self.origins = {index: origin for index, origin in origins if origin.any()}
+
+    def _is_shifted(self, index: int, first: np.ndarray) -> np.ndarray | bool:
+        return is_wide(list(self.spaces.values())[index]) and np.abs(first) > _FAR
+
+
+class SquashedSelection(ShiftedSelection):
+    """Gives asinh(x − origin) for each value with no bounds, so that scaling it needs no running statistics."""
+
+    def __init__(self, space: spaces.Space, select: Select = None, name: str = "observation") -> None:
+        super().__init__(space, select, name)
+        self._unbounded: dict[int, np.ndarray] = {}
+        for index, (key, part) in enumerate(self.spaces.items()):
+            if isinstance(part, spaces.Box) and not (bounded := finite_bounds(part)[2].reshape(part.shape)).all():
+                low, high = np.where(bounded, part.low, -NOMINAL_BOUND), np.where(bounded, part.high, NOMINAL_BOUND)
+                self.spaces[key] = spaces.Box(low.astype(np.float64), high.astype(np.float64), dtype=np.float64)
+                self._unbounded[index] = ~bounded
+
+    def _is_shifted(self, index: int, first: np.ndarray) -> np.ndarray | bool:
+        return self._unbounded.get(index, False)
+
+    def __call__(self, observations: Observations) -> list[np.ndarray]:
+        arrays = super().__call__(observations)
+        for index, unbounded in self._unbounded.items():
+            arrays[index] = np.where(unbounded, np.arcsinh(arrays[index]), arrays[index])
         return arrays
 
 

@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from sb3_explore import CoinFlip
-from sb3_explore.bonuses.flip_replay import FlipReplay
+from sb3_explore.bonuses.coin_flip import FlipReplay
 from sb3_explore.features.moments import Moments
 from tests.bonuses.steps import CHOICE, ready, set_linear, steps
 

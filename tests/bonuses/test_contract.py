@@ -1,7 +1,11 @@
 """What holds for every built-in bonus."""
 
+import pickle
+import random
+
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import CombinedExtractor
 
@@ -9,7 +13,7 @@ import sb3_explore
 from sb3_explore import E3B, RE3, CoinFlip, GridExtractor, Normalized, UsageError, check_bonus, make_bonus
 from sb3_explore.bonuses import BONUSES
 from sb3_explore.core import archive
-from tests.bonuses.steps import episode, noise, ready, steps
+from tests.bonuses.steps import episode, noise, pushes, ready, steps
 
 GRID = spaces.Box(0, 255, (3, 7, 7), np.uint8)
 MIXED = spaces.Dict(
@@ -32,6 +36,39 @@ SMALL = {"net_arch": (16,)}
 @pytest.mark.parametrize("name", BONUSES)
 def test_every_bonus_keeps_the_contract(name, kind):
     check_bonus(name, *SPACES[kind])
+
+
+OPEN_PLANE = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+
+
+@pytest.mark.parametrize("learned", [0, 200])
+@pytest.mark.parametrize("name", BONUSES)
+def test_scoring_alters_no_state_and_draws_no_random_number(name, learned):
+    def everything():
+        streams = random.getstate(), np.random.get_state(), th.get_rng_state().numpy()
+        return archive.dumps(bonus.state_dict()), bonus.metrics(), pickle.dumps(streams)
+
+    bonus, far = ready(make_bonus(name), OPEN_PLANE), noise(100, seed=1)
+    bonus.update(pushes(learned, seed=0))
+    far.observations += 1e6
+    before = everything()
+    bonus.score(far)
+    assert everything() == before
+
+
+def scores_by_arrival(name, arrival):
+    bonus = ready(make_bonus(name, {"batch_size": 64} if name == "e3b" else {}), OPEN_PLANE)
+    for batch in pushes(300, seed=0).split(arrival):
+        bonus.update(batch)
+    probes = pushes(50, seed=1)
+    return bonus.score(probes if bonus.make_memory(1) is None else episode(bonus, probes.observations))
+
+
+@pytest.mark.parametrize("name", BONUSES)
+def test_how_steps_arrive_within_a_batch_changes_nothing(name):
+    # A larger call is shuffled and standardised as a whole, which only the counts and RE3 have no need of.
+    for arrival in (7, 64, 300) if name in ("tabular", "simhash", "re3") else (7, 64):
+        np.testing.assert_allclose(scores_by_arrival(name, arrival), scores_by_arrival(name, 1), rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["e3b*rnd", "rnd*e3b", "episodic_count*tabular", "e3b*noveld", "ride*ngu*simhash"])

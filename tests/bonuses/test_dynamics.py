@@ -5,7 +5,9 @@ import pytest
 from gymnasium import spaces
 
 from sb3_explore import E3B, ICM
-from sb3_explore.bonuses.dynamics import action_loss
+from sb3_explore.bonuses.models import action_loss
+from sb3_explore.features.inputs import Inputs
+from sb3_explore.features.spaces import Selection
 from tests.bonuses.steps import patch, pushes, ready
 
 
@@ -21,7 +23,7 @@ from tests.bonuses.steps import patch, pushes, ready
 )
 def test_action_loss(space, predicted, action, loss):
     predicted, actions = (np.float32([row, row]) for row in (predicted, action))
-    assert action_loss(predicted, actions, space).value == pytest.approx(loss)
+    assert action_loss(predicted, actions, Inputs(Selection(space))).value == pytest.approx(loss)
 
 
 @pytest.mark.parametrize("action_space", [spaces.Discrete(2), spaces.Box(0, 1, (1,))])

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from stable_baselines3 import DQN, PPO, SAC
 
 from sb3_explore import ETD, BonusDQN, BonusWrapper, DualCriticPPO, UsageError, make_bonus
-from sb3_explore.bonuses.trajectories import Trajectories
+from sb3_explore.bonuses.etd import Trajectories
 from sb3_explore.formulas.quasimetric import contrastive_loss, distances
 from tests.bonuses.steps import episode, ready, steps, with_plain_features
 from tests.toys import train, true_steps

@@ -11,7 +11,7 @@ from sb3_explore.attach.recorder import Recorder
 from sb3_explore.bonuses import BONUSES
 from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.core.transitions import map_arrays
-from sb3_explore.features.pictures import Frames
+from sb3_explore.features.inputs import Frames
 from tests.bonuses.steps import ready, steps
 from tests.toys import Scripted, scripted_envs
 

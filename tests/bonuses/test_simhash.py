@@ -39,6 +39,7 @@ def test_a_positive_number_has_many_cells():
 
 def test_cells_stay_put_on_an_unbounded_space():
     bonus, probes = ready(SimHash(), spaces.Box(-np.inf, np.inf, (2,))), steps(patch([1, 1], 20))
+    bonus.update(probes)
     keys = bonus.keys(probes)
     bonus.update(steps(1000 * patch([1, -1], 100)))
     assert bonus.keys(probes) == keys

@@ -1,12 +1,25 @@
 """Every bonus under real algorithms."""
 
+from copy import deepcopy
+
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_explore import E3B, RND, BonusCallback, BonusDQN, BonusWrapper, DualCriticPPO, VecBonusWrapper, make_bonus
+from sb3_explore import (
+    E3B,
+    RND,
+    Bonus,
+    BonusCallback,
+    BonusDQN,
+    BonusWrapper,
+    DualCriticPPO,
+    VecBonusWrapper,
+    make_bonus,
+)
 from sb3_explore.bonuses import BONUSES
 from tests.bonuses.steps import episode, steps
 
@@ -63,12 +76,35 @@ def unweighted():
     return {attachment: weights(attachment, "tabular", 0.0) for attachment in ATTACHMENTS}
 
 
+class Sign(Bonus):
+    """A constant factor, which counts the steps that it is taught."""
+
+    def __init__(self, sign):
+        self.sign, self.steps = sign, 0
+
+    def score(self, batch):
+        return np.full(len(batch), self.sign)
+
+    def update(self, batch):
+        self.steps += len(batch)
+
+
+def mean_value(model):
+    space = deepcopy(model.observation_space)
+    space.seed(0)
+    states = th.tensor(np.array([space.sample() for _ in range(32)])).clamp(-1, 1) / 10
+    if isinstance(model, PPO):
+        return model.policy.predict_values(states).mean().item()
+    return (model.critic(states, th.zeros(32, 1))[0] if isinstance(model, SAC) else model.q_net(states)).mean().item()
+
+
 @pytest.mark.parametrize("attachment", ["PPO", "BonusDQN", "SAC"])
 @pytest.mark.parametrize("name", NAMES)
-def test_a_bonus_reaches_the_agent(name, attachment, unweighted):
-    weighted = weights(attachment, name, 10.0)
-    assert np.isfinite(weighted).all()
-    assert not np.array_equal(weighted, unweighted[attachment])
+def test_a_bonus_sees_every_step_and_raises_the_values_that_its_opposite_lowers(name, attachment):
+    signs = Sign(1.0), Sign(-1.0)
+    raised, lowered = (mean_value(ATTACHMENTS[attachment](make_bonus(name) * sign, 1e4)) for sign in signs)
+    assert [sign.steps for sign in signs] == [96, 96]
+    assert raised > lowered
 
 
 @pytest.mark.parametrize("name", NAMES)
