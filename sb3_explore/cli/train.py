@@ -30,8 +30,7 @@ def run(args: argparse.Namespace) -> None:
     from sb3_explore.experiments.runs.agents import inherited_settings
     from sb3_explore.experiments.runs.folder import RunFolder
     from sb3_explore.experiments.settings.stored import resolve_stored
-    from sb3_explore.experiments.settings.tables import merge
-    from sb3_explore.experiments.settings.values import is_none
+    from sb3_explore.experiments.settings.tables import is_none, merge
 
     if args.resume:
         if any(layer.keys() & {"episodes", "timesteps"} for layer in layers):

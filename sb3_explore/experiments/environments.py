@@ -13,14 +13,11 @@ from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
-from sb3_explore.envs.adapters import check_spaces
 from sb3_explore.envs.vector import DirectVecEnv, ExactMonitor, FiniteSteps, StepThenResetVecEnv
-from sb3_explore.errors import UsageError
+from sb3_explore.errors import UsageError, check_size
 from sb3_explore.experiments.pools import in_envpool
-from sb3_explore.experiments.runs.limits import check_frames
 from sb3_explore.experiments.settings import Settings
-from sb3_explore.experiments.settings.env_ids import ONLY_OF_ENVPOOL, registered_id
-from sb3_explore.experiments.settings.making import make_bare_env, wrap_all
+from sb3_explore.experiments.settings.making import ONLY_OF_ENVPOOL, make_bare_env, readable, registered_id, wrap_all
 from sb3_explore.experiments.settings.tables import without
 from sb3_explore.features.spaces import parts
 
@@ -56,7 +53,8 @@ def in_process(settings: Settings) -> Settings:
 def _stack_frames(venv: VecEnv, settings: Settings) -> VecEnv:
     if not all(isinstance(part, spaces.Box) for part in parts(venv.observation_space)):
         raise UsageError(f"frame_stack needs Box observations, not {venv.observation_space}.")
-    check_frames(settings, venv.observation_space)
+    size = spaces.flatdim(venv.observation_space)
+    check_size("n_envs × frame_stack × the observation", settings.n_envs, settings.frame_stack, size)
     return VecFrameStack(venv, settings.frame_stack)
 
 
@@ -68,25 +66,7 @@ def _make_env(settings: Settings, spec: EnvSpec, step_limit: int | None) -> gym.
     # Beneath the user's wrappers, so that the return is the environment's own whatever they do to the reward.
     monitor = ExactMonitor(env, reports=not settings.wrappers)
     report = [partial(_ReportOnReset, monitor=monitor)] if settings.wrappers else []
-    return wrap_all(monitor, [*settings.wrappers, *report, _readable])
-
-
-def _readable(env: gym.Env) -> gym.Env:
-    """Flatten observations that SB3's policies do not take as they are, and refuse those that stay so."""
-    if not _is_readable(env.observation_space):
-        with suppress(NotImplementedError, ValueError, TypeError):
-            if env.observation_space.is_np_flattenable:
-                env = gym.wrappers.FlattenObservation(env)
-    check_spaces(env)
-    return env
-
-
-def _is_readable(space: spaces.Space, is_nested: bool = False) -> bool:
-    if isinstance(space, spaces.Dict):
-        return not is_nested and all(_is_readable(part, is_nested=True) for part in space.values())
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return not space.start.any() and len(space.shape or ()) <= 1
-    return isinstance(space, spaces.Box | spaces.MultiBinary) and space.shape != ()
+    return wrap_all(monitor, [*settings.wrappers, *report, readable])
 
 
 class _ReportOnReset(gym.Wrapper):

@@ -11,12 +11,16 @@ from sb3_explore.envs.adapters import EnvPoolAdapter
 from sb3_explore.envs.vector import FiniteSteps
 from sb3_explore.errors import UsageError, check_integer
 from sb3_explore.experiments.settings import Settings
-from sb3_explore.experiments.settings.env_ids import ONLY_OF_ENVPOOL, registered_id, registering_module, same_in_envpool
-from sb3_explore.experiments.settings.making import ATARI_FRAMES_A_STEP
+from sb3_explore.experiments.settings.making import (
+    ATARI_FRAMES_A_STEP,
+    ONLY_OF_ENVPOOL,
+    registered_id,
+    registering_module,
+    same_in_envpool,
+)
 from sb3_explore.experiments.settings.presets import read_presets
 from sb3_explore.experiments.settings.presets.observations import ONLY_THE_VIEW
-from sb3_explore.experiments.settings.tables import Table
-from sb3_explore.experiments.settings.values import with_none
+from sb3_explore.experiments.settings.tables import Table, with_none
 
 # envpool adds each environment's index to a 32-bit seed.
 _SEEDS = 2**30

@@ -13,10 +13,8 @@ from tqdm import tqdm
 
 from sb3_explore.errors import UsageError, check_integer, check_size, choose, unknown
 from sb3_explore.experiments.output import as_cell
-from sb3_explore.experiments.settings.parameters import under
-from sb3_explore.experiments.settings.rules import check_table
-from sb3_explore.experiments.settings.tables import merge, parse_assignment
-from sb3_explore.experiments.settings.values import with_none
+from sb3_explore.experiments.settings.rules import check_table, under
+from sb3_explore.experiments.settings.tables import merge, parse_assignment, with_none
 from sb3_explore.files import replacing
 from sb3_explore.lookup import named_keywords
 from sb3_explore.tabular import (

@@ -13,8 +13,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, unknown
 from sb3_explore.experiments.algorithms import ALGORITHMS
-from sb3_explore.experiments.settings.parameters import Parameters, declared_types, types
-from sb3_explore.experiments.settings.rules import REAL_VALUED
+from sb3_explore.experiments.settings.rules import REAL_VALUED, Parameters, declared_types, types
 from sb3_explore.experiments.settings.tables import NONE, Table, merge, without
 
 _RANGE_KEYS = ("low", "high", "log", "step")

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from sb3_explore import RND, UsageError
 from sb3_explore.experiments import Settings
-from sb3_explore.experiments.runs.limits import check_arrays
+from sb3_explore.experiments.runs.build import check_arrays
 from sb3_explore.experiments.settings.tables import parse_assignment
 from tests.cli.commands import ROOT, summary
 

@@ -8,7 +8,7 @@ from sb3_explore import UsageError, as_vec_env
 from sb3_explore.experiments import Settings, evaluate, train
 from sb3_explore.experiments.environments import make_envs
 from sb3_explore.experiments.settings import env_ids
-from sb3_explore.experiments.settings.env_ids import same_in_envpool
+from sb3_explore.experiments.settings.making import same_in_envpool
 from tests.experiments import twins
 
 envpool = pytest.importorskip("envpool")

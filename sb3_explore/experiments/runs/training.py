@@ -34,7 +34,7 @@ from sb3_explore.experiments.runs.learning import Learner, is_finished, require_
 from sb3_explore.experiments.runs.progress import Progress
 from sb3_explore.experiments.runs.scores import Scoreboard, make_board, mountain_car_score
 from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, Settings, with_defaults
-from sb3_explore.experiments.settings.env_ids import registered_id
+from sb3_explore.experiments.settings.making import registered_id
 from sb3_explore.experiments.settings.tables import Table, differences, without, write_table
 from sb3_explore.files import remove_drafts
 

@@ -11,19 +11,18 @@ import numpy as np
 from sb3_explore.bonuses.names import BONUSES, canonical_name
 from sb3_explore.errors import UsageError, unknown
 from sb3_explore.experiments.algorithms import ALGORITHMS, Traits, algorithm_class, algorithm_name, policy_class
-from sb3_explore.experiments.settings.env_ids import DEFAULT_ENV, env_id, reward_threshold
-from sb3_explore.experiments.settings.parameters import (
+from sb3_explore.experiments.settings.making import DEFAULT_ENV, env_id, reward_threshold
+from sb3_explore.experiments.settings.presets import find_preset
+from sb3_explore.experiments.settings.rules import (
     Parameters,
     bonus_parameters,
+    check_table,
     env_parameters,
     parameters_of,
     plain_defaults,
     under,
 )
-from sb3_explore.experiments.settings.presets.choice import find_preset
-from sb3_explore.experiments.settings.rules import check_table
-from sb3_explore.experiments.settings.tables import NONE, Table, flatten, merge, without
-from sb3_explore.experiments.settings.values import SCHEDULES, is_none
+from sb3_explore.experiments.settings.tables import NONE, SCHEDULES, Table, flatten, is_none, merge, without
 from sb3_explore.lookup import is_import_path, named_keywords
 
 DEFAULT_TIMESTEPS = 100_000

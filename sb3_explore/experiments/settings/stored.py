@@ -7,10 +7,9 @@ from typing import Any
 from sb3_explore.bonuses.names import canonical_name
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.algorithms import algorithm_name
-from sb3_explore.experiments.settings.env_ids import env_id
+from sb3_explore.experiments.settings.making import env_id
 from sb3_explore.experiments.settings.settings import BUDGETS, NOT_OF_LEARNING, Settings, with_defaults
-from sb3_explore.experiments.settings.tables import NONE, Table, differences, merge, without
-from sb3_explore.experiments.settings.values import is_none
+from sb3_explore.experiments.settings.tables import NONE, Table, differences, is_none, merge, without
 
 #: The settings that name an experiment.
 NAMES = ("env", "algorithm", "exploration")

@@ -1,4 +1,4 @@
-"""Nested tables of settings: read from TOML or from ``KEY=VALUE``, laid over one another, and written."""
+"""Nested tables of settings: read from TOML or ``KEY=VALUE``, laid over one another, written, and made objects."""
 
 import os
 from collections.abc import Container, Iterator, Mapping
@@ -7,15 +7,28 @@ from typing import Any, TypeAlias
 
 import tomli
 import tomli_w
+from stable_baselines3.common.utils import LinearSchedule
+from torch import nn
 
-from sb3_explore.errors import UsageError
+from sb3_explore.errors import UsageError, check_number, choose, unknown
 from sb3_explore.files import replacing
+from sb3_explore.lookup import import_object, is_import_path
 
 Table: TypeAlias = dict[str, Any]
 
 #: TOML has no null, so this word stands for None.
 NONE = "none"
 _WORDS = {"true": True, "false": False, "null": NONE}
+
+SCHEDULES = (
+    "learning_rate",
+    "value_learning_rate",
+    "bonus_value_learning_rate",
+    "clip_range",
+    "clip_range_vf",
+    "bonus_coef",
+    "ent_coef",
+)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -123,3 +136,46 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 def without(table: Mapping[str, Any], keys: Container[str]) -> Table:
     return {key: value for key, value in table.items() if key not in keys}
+
+
+def is_word(value: Any, *words: str) -> bool:
+    return isinstance(value, str) and value.strip().lower() in words
+
+
+def is_none(value: Any) -> bool:
+    return value is None or is_word(value, NONE)
+
+
+def with_none(value: Any) -> Any:
+    """Turn the word for None into None, at any depth."""
+    if isinstance(value, dict):
+        return {key: with_none(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_none(item) for item in value]
+    return None if is_none(value) else value
+
+
+def make_schedule(name: str, table: Table) -> LinearSchedule:
+    for key in table.keys() - {"start", "end", "fraction"}:
+        raise unknown(f"part of the schedule {name}", key, ("start", "end", "fraction"))
+    start, end = (check_number(f"{name}.{key}", table.get(key), 0) for key in ("start", "end"))
+    return LinearSchedule(start, end, check_number(f"{name}.fraction", table.get("fraction", 1), 0, 1, above=True))
+
+
+def to_python(table: Table) -> Table:
+    """Turn the words for None, classes and schedules into those objects."""
+    return {name: _to_python(name, value) for name, value in table.items()}
+
+
+def _to_python(name: str, value: Any) -> Any:
+    if is_none(value) or (name == "bonus_coef" and is_word(value, "auto")):
+        return None
+    if isinstance(value, dict):
+        return make_schedule(name, value) if name in SCHEDULES else to_python(value)
+    if isinstance(value, str) and name == "activation_fn" and not is_import_path(value):
+        return getattr(nn, choose("activation_fn", value, nn.modules.activation.__all__))
+    if isinstance(value, str) and name.endswith(("_class", "_fn")):
+        return import_object(value)
+    if name == "train_freq" and isinstance(value, list):
+        return tuple(value)
+    return value

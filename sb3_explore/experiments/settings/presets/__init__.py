@@ -3,18 +3,43 @@
 A task's file applies to the ids that match its ``envs``. Its table ``all`` comes first, then the algorithm's, such as
 ``DQN``, then the one for the algorithm with that bonus, such as ``DQN-rnd``. A table named by an id or a pattern holds
 changes to those. ``algorithm`` names the one to take when none is given.
+
+A preset lies beneath the settings that the user gave, and its other settings follow those.
 """
 
 from fnmatch import fnmatchcase
 from functools import cache
 from importlib import resources
+from itertools import count
+from numbers import Real
+from typing import Any
 
 import tomli
+from gymnasium import spaces
 
-from sb3_explore.experiments.settings.env_ids import registered_id
-from sb3_explore.experiments.settings.tables import Table, merge, without
+from sb3_explore.errors import check_bool
+from sb3_explore.experiments.algorithms import ALGORITHMS, algorithm_class, algorithm_name
+from sb3_explore.experiments.settings.making import for_atari_kwargs, registered_id
+from sb3_explore.experiments.settings.presets.observations import (
+    ONLY_THE_VIEW,
+    Task,
+    bonus_extractor,
+    look_at_task,
+    policy_extractor,
+)
+from sb3_explore.experiments.settings.rules import RULES, bonus_parameters
+from sb3_explore.experiments.settings.tables import Table, is_none, is_word, merge, without
+from sb3_explore.features.spaces import is_code_grid, is_picture, parts
+from sb3_explore.lookup import is_import_path, named_keywords
 
 GENERAL = "general"
+
+# On a smaller budget than these, replay is worth its time.
+_FEW = {"timesteps": 100_000, "episodes": 1_000}
+_CLASS, _KWARGS = "features_extractor_class", "features_extractor_kwargs"
+_FIRST_EPSILON, _LAST_EPSILON = "exploration_initial_eps", "exploration_final_eps"
+# With fewer steps from each environment, an advantage is little more than the critic's guess.
+_SHORTEST_ROLLOUT = 16
 
 
 @cache
@@ -42,3 +67,161 @@ def task_preset(tables: Table, algorithm: str, exploration: str | None) -> Table
         # A bonus with no preset takes the usual one's learner, with its own defaults and the automatic scale.
         own = without(tables.get(f"{algorithm}-{usual}", {}), ("bonus_coef", "bonus_kwargs"))
     return merge(common, own)
+
+
+def find_preset(env: str, exploration: str | None, given: Table) -> tuple[Table, Table]:
+    """Return the task's own preset for the algorithm, or else the general one.
+
+    The second table lies over the user's settings. It names the algorithm and a bonus, and may add to the wrappers.
+    """
+    kind: Any = given.get("preset", True)
+    is_wanted = is_word(kind, GENERAL) or check_bool("preset", kind)
+    tables = {} if is_word(kind, GENERAL) else tables_of_task(env)
+    algorithm = algorithm_name(given["algorithm"]) if "algorithm" in given else tables.get("algorithm")
+    preset = task_preset(tables, algorithm, exploration) if algorithm else {}
+    if not is_wanted and algorithm and (exploration or "exploration" in preset):
+        return {}, {"algorithm": algorithm, "exploration": exploration or preset["exploration"]}
+
+    preset = for_atari_kwargs(env, preset, given.get("env_kwargs"))
+    task, is_for_minigrid = None, preset.get("wrappers") == [ONLY_THE_VIEW]
+    if "exploration" not in preset or is_for_minigrid:
+        task = look_at_task(env, given if is_for_minigrid or not is_wanted else merge(preset, given))
+        algorithm = algorithm or _choose_algorithm(task.actions, given)
+        if "exploration" not in preset:
+            preset = merge(_general_preset(algorithm, task, given), preset)
+    names = {"algorithm": algorithm, "exploration": exploration or preset["exploration"]}
+    if not is_wanted:
+        return {}, names
+    if task and task.is_minigrid:
+        preset = _reading_minigrid(preset | names, task, bool(given.get("normalize")))
+        names["wrappers"] = task.wrappers
+    preset = _giving_way(_without_other_extractors(preset, given), algorithm, given)
+    return _sharing_steps(preset, algorithm, given), names
+
+
+def _choose_algorithm(action_space: spaces.Space, given: Table) -> str:
+    """Return PPO, or on a small budget DQN or SAC. A setting that only one of the two takes decides for that one."""
+    is_bounded_box = isinstance(action_space, spaces.Box) and action_space.is_bounded()
+    if not (is_bounded_box or isinstance(action_space, spaces.Discrete)):
+        return "PPO"
+    names = ["PPO", "SAC" if is_bounded_box else "DQN"]
+    if any(isinstance(given.get(unit), Real) and given[unit] < few for unit, few in _FEW.items()):
+        names.reverse()
+    return max(names, key=lambda name: len(given.keys() & named_keywords(algorithm_class(name)).keys()))
+
+
+def _general_preset(algorithm: str, task: Task, given: Table) -> Table:
+    """Return settings for a task that has no preset. They go by its spaces, and its name plays no part."""
+    tables, traits, space = read_presets()[GENERAL], ALGORITHMS[algorithm], task.observations
+    if any(map(is_picture, parts(space))) and not task.n_codes:
+        return {"exploration": "rnd"}  # these settings were made for small networks
+    if not traits.takes_bonus:
+        return {"exploration": "noveld"}  # on raw inputs, it is easier to follow than tiles
+    own = tables[algorithm]
+    preset = merge(tables["all"], without(own, ["continuous"]))
+    if isinstance(task.actions, spaces.Box):
+        preset = merge(preset, own.get("continuous", {}))
+    if any(map(is_code_grid, parts(space))) and not task.is_minigrid:
+        preset["policy_kwargs"]["normalize_images"] = False
+    if isinstance(space, spaces.Dict) and not traits.on_policy:
+        preset["n_steps"] = 1  # SB3 has no n-step replay for a Dict
+    if not (is_none(given.get("bonus_coef")) or is_word(given["bonus_coef"], "auto")):  # it is in the task's units
+        del preset["normalize_reward"]
+    policy = given.get("policy")
+    has_own_extractor = isinstance(policy, type) or is_import_path(str(policy)) or "cnn" in str(policy).lower()
+    return without(preset, ["policy_kwargs"] if has_own_extractor else [])
+
+
+def _reading_minigrid(preset: Table, task: Task, normalize: bool) -> Table:
+    """Give the policy and the bonus the extractors for what they will really observe."""
+    layers = policy_extractor(task, normalize, ALGORITHMS[preset["algorithm"]].takes_bonus)
+    tables = {"policy_kwargs": _with_extractor(preset.get("policy_kwargs", {}), layers)}
+    bonus = preset.get("bonus_kwargs", {})
+    if _CLASS in bonus:
+        bonus = _with_extractor(bonus, bonus_extractor(task))
+    has_mission = isinstance(task.observations, spaces.Dict) and "mission" in task.observations.spaces
+    if has_mission and "select" in bonus_parameters(preset["exploration"], {}):
+        bonus = bonus | {"select": "image"}  # a new mission makes no place new
+    return preset | tables | {"bonus_kwargs": bonus}
+
+
+def _with_extractor(keywords: Table, extractor: Table) -> Table:
+    is_same = keywords.get(_CLASS) == extractor.get(_CLASS) == "sb3_explore.GridExtractor"
+    return keywords if is_same else without(keywords, (_CLASS, _KWARGS)) | extractor
+
+
+def _without_other_extractors(preset: Table, given: Table) -> Table:
+    """Leave out the keywords of an extractor that the user has replaced.
+
+    Whoever replaces the policy's has other observations, so the bonus's then gives way too.
+    """
+    replaced = [
+        key for key in ("policy_kwargs", "bonus_kwargs") if _is_other_extractor(preset.get(key), given.get(key))
+    ]
+    preset = preset | {key: without(preset[key], [_KWARGS]) for key in replaced}
+    if "policy_kwargs" in replaced and "bonus_kwargs" in preset:
+        preset["bonus_kwargs"] = without(preset["bonus_kwargs"], [_CLASS, _KWARGS])
+    return preset
+
+
+def _is_other_extractor(own: Table | None, given: Any) -> bool:
+    if own is None or not isinstance(given, dict) or (chosen := given.get(_CLASS)) is None:
+        return False
+    name = getattr(chosen, "__name__", str(chosen)).replace(":", ".").rpartition(".")[2]
+    return not own.get(_CLASS, "").endswith(f".{name}")
+
+
+def _giving_way(preset: Table, algorithm: str, given: Table) -> Table:
+    """Leave out or change what would clash with a choice of the user's own."""
+    has_own_buffer = given.get("optimize_memory_usage") or not is_none(given.get("replay_buffer_class"))
+    if has_own_buffer and not ALGORITHMS[algorithm].on_policy:
+        preset = without(preset, ["n_steps"])
+    train_freq = given.get("train_freq")
+    if isinstance(train_freq, list | tuple) and any(is_word(unit, "episode") for unit in train_freq):
+        preset = without(preset, ["n_envs"]) | {"gradient_steps": -1}  # one for each step of the episodes
+    if given.get("deep_exploration", preset.get("deep_exploration")):
+        preset = without(preset, [_FIRST_EPSILON, _LAST_EPSILON, "exploration_fraction"])
+    # Where the user sets one end of ε's schedule, the other must not make it rise.
+    for own, other, pick in (_FIRST_EPSILON, _LAST_EPSILON, max), (_LAST_EPSILON, _FIRST_EPSILON, min):
+        if own in preset and isinstance(given.get(other), Real):
+            preset = preset | {own: pick(preset[own], given[other])}
+    return preset
+
+
+def _sharing_steps(preset: Table, algorithm: str, given: Table) -> Table:
+    """Make the preset learn as much from each step with the user's number of environments as with its own."""
+    given = given | {key: RULES[key](key, given[key]) for key in ("n_envs", "n_steps", "train_freq") if key in given}
+    usual = preset.get("n_envs", 1)
+    n_envs = given.get("n_envs", usual)
+    if ALGORITHMS[algorithm].on_policy:
+        return preset | (_shared_rollout(preset, usual, n_envs, given) if "batch_size" in preset else {})
+    if n_envs == usual or "gradient_steps" in given or not preset.keys() & {"train_freq", "gradient_steps"}:
+        return preset
+    return preset | _shared_updates(preset, usual, n_envs, given)
+
+
+def _shared_rollout(preset: Table, usual: int, n_envs: int, given: Table) -> Table:
+    rollout, batch_size = preset["n_steps"] * usual, preset["batch_size"]
+    minibatches = rollout // batch_size
+    # A multiple of the minibatches, so that they all have one size.
+    shared = minibatches * round(max(rollout / n_envs, _SHORTEST_ROLLOUT) / minibatches)
+    n_steps = given.get("n_steps", preset["n_steps"] if n_envs == usual else shared)
+    rollout = n_steps * n_envs
+    return {"n_steps": n_steps, "batch_size": max(2, -(-rollout // max(1, round(rollout / batch_size))))}
+
+
+def _shared_updates(preset: Table, usual: int, n_envs: int, given: Table) -> Table:
+    train_freq, updates = given.get("train_freq", preset.get("train_freq", 1)), preset.get("gradient_steps", 1)
+    if updates < 0:
+        return {}
+    train_freq = train_freq[0] if isinstance(train_freq, list) else train_freq
+    share = updates / (train_freq * usual)  # gradient steps for each step of the task
+    if "train_freq" not in given:
+        nearest = count(max(1, round(train_freq * usual / n_envs)))
+        train_freq = next(n for n in nearest if abs(round(share * n * n_envs) / (share * n * n_envs) - 1) < 0.1)
+    changes: Table = {"train_freq": train_freq, "gradient_steps": max(1, round(share * train_freq * n_envs))}
+    # Counted in steps, DQN's target can move only once for each step of all the environments.
+    interval = preset.get("target_update_interval", n_envs)
+    if interval < n_envs and not given.keys() & {"target_update_interval", "target_update_unit"}:
+        changes |= {"target_update_unit": "gradient_step", "target_update_interval": max(1, round(interval * share))}
+    return changes

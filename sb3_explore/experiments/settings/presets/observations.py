@@ -11,9 +11,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
-from sb3_explore.experiments.settings.making import make_wrapped_env, wrap_all
-from sb3_explore.experiments.settings.parameters import env_parameters, under
-from sb3_explore.experiments.settings.rules import RULES, check_table
+from sb3_explore.experiments.settings.making import make_wrapped_env, readable, wrap_all
+from sb3_explore.experiments.settings.rules import RULES, check_table, env_parameters, under
 from sb3_explore.experiments.settings.tables import Table
 from sb3_explore.features.missions import has_mission_text, matches, named_things
 from sb3_explore.features.spaces import LARGEST_CODE, is_code_grid, parts
@@ -52,26 +51,23 @@ def look_at_task(env: str, given: Table) -> Task:
     usual = {"wrappers": [], "frame_stack": 1, "vec_wrappers": []}
     own = {key: RULES[key](key, given.get(key, usual[key])) for key in usual}
     own |= check_table({"env_kwargs": given.get("env_kwargs", {})}, under("env_kwargs", env_parameters(env)))
-    with make_wrapped_env(env, own["env_kwargs"], own["wrappers"]) as wrapped:
-        task = Task(wrapped.observation_space, wrapped.action_space, own["wrappers"])
-        if has_mission_text(task.observations) or has_mission_text(wrapped.unwrapped.observation_space):
+    seen: Any = make_wrapped_env(env, own["env_kwargs"], own["wrappers"])
+    try:
+        task = Task(seen.observation_space, seen.action_space, own["wrappers"])
+        if has_mission_text(task.observations) or has_mission_text(seen.unwrapped.observation_space):
             with redirect_stdout(StringIO()):  # BabyAI prints each layout that it rejects
-                wrapped = _look_at_minigrid(wrapped, task)
-        if own["frame_stack"] > 1 or own["vec_wrappers"]:
-            _look_through_vec_wrappers(wrapped, task, own["frame_stack"], own["vec_wrappers"])
+                seen = _look_at_minigrid(seen, task)
+        seen = readable(seen)
+        # Whatever cannot be stacked is refused when the run's own environments are made.
+        is_stacked = own["frame_stack"] > 1 and all(isinstance(x, spaces.Box) for x in parts(seen.observation_space))
+        if is_stacked or own["vec_wrappers"]:
+            seen = DummyVecEnv([lambda: seen])
+            seen = wrap_all(VecFrameStack(seen, own["frame_stack"]) if is_stacked else seen, own["vec_wrappers"])
+    finally:
+        seen.close()
+    task.is_view = task.is_view and seen.observation_space == task.observations
+    task.observations, task.actions = seen.observation_space, seen.action_space
     return task
-
-
-def _look_through_vec_wrappers(env: gym.Env, task: Task, frame_stack: int, vec_wrappers: list[Any]) -> None:
-    if any(part.shape is None for part in parts(env.observation_space)):
-        env = gym.wrappers.FlattenObservation(env) if env.observation_space.is_np_flattenable else env
-    # Whatever cannot be stacked is refused when the run's own environments are made.
-    if frame_stack > 1 and not all(isinstance(part, spaces.Box) for part in parts(env.observation_space)):
-        return
-    venv = DummyVecEnv([lambda: env])
-    outermost = wrap_all(VecFrameStack(venv, frame_stack) if frame_stack > 1 else venv, vec_wrappers)
-    task.is_view &= outermost.observation_space == task.observations
-    task.observations, task.actions = outermost.observation_space, outermost.action_space
 
 
 def _look_at_minigrid(env: gym.Env, task: Task) -> gym.Env:
