@@ -115,7 +115,7 @@ def test_resuming_as_another_study_is_refused(cli, change, named):
     assert trials() == before
 
 
-@pytest.mark.parametrize("name", ["study-format-1", "study-whole-ends-0.1"])
+@pytest.mark.parametrize("name", ["study-format-1", "study-whole-ends-0.1", "study-0.5"])
 def test_a_stored_study_goes_on_though_settings_were_added_since(cli, name, added_settings):
     shutil.copytree(ROOT / "tests/fixtures" / name, "study")
     before = finished()
