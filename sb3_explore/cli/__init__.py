@@ -1,8 +1,7 @@
 """The ``sb3-explore`` command.
 
-Each subcommand is a module with ``add_arguments(parser)`` and ``run(args)``; its docstring is its help.
-``run`` may return an exit status.
-They import torch and matplotlib inside ``run``, so that ``--help`` answers at once.
+Each subcommand is a function that adds its arguments, and one that runs it. That one's docstring is the command's help,
+and it may return an exit status. It imports torch and matplotlib late, so that ``--help`` answers at once.
 """
 
 import argparse
@@ -10,15 +9,22 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
 from sb3_explore import __version__
+from sb3_explore.cli import many_runs, single_run, tabular_regret
 from sb3_explore.errors import UsageError, without_passwords
 from sb3_explore.experiments.output import say
 
-COMMANDS = ("train", "compare", "evaluate", "plot", "tune", "regret")
+COMMANDS = {
+    "train": (single_run.add_train_arguments, single_run.run_train),
+    "compare": (many_runs.add_compare_arguments, many_runs.run_compare),
+    "evaluate": (single_run.add_evaluate_arguments, single_run.run_evaluate),
+    "plot": (many_runs.add_plot_arguments, many_runs.run_plot),
+    "tune": (many_runs.add_tune_arguments, many_runs.run_tune),
+    "regret": (tabular_regret.add_regret_arguments, tabular_regret.run_regret),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,11 +41,10 @@ def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="sb3-explore", description="Exploration bonuses for Stable-Baselines3.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for name in COMMANDS:
-        command = import_module(f"{__name__}.{name}")
-        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
-        command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
+    for name, (add_arguments, run) in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+        add_arguments(subparser)
+        subparser.set_defaults(run=run)
     return parser
 
 

@@ -1,4 +1,4 @@
-"""Train an agent, and write its run folder. With no flags: DQN with RND on MountainCar, until it is solved."""
+"""The commands about one run: ``train`` and ``evaluate``."""
 
 import argparse
 import itertools
@@ -12,7 +12,7 @@ from sb3_explore.errors import UsageError
 from sb3_explore.experiments.output import format_number, say
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings_arguments(parser)
     parser.add_argument("--seed", type=whole_number, metavar="N", help="the same seed gives the same run (default: 0)")
     parser.add_argument("--stop-when-solved", action="store_true", default=None, help="stop at the target")
@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --out")
 
 
-def run(args: argparse.Namespace) -> None:
+def run_train(args: argparse.Namespace) -> None:
+    """Train an agent, and write its run folder. With no flags: DQN with RND on MountainCar, until it is solved."""
     layers = settings_layers(args, "seed", "stop_when_solved", "figure", "init")
     if args.resume and args.out is None:
         raise UsageError("--resume needs --out, to say which run goes on.")
@@ -92,3 +93,44 @@ def _outcome(settings: Any, summary: dict[str, Any]) -> str:
         return f"solved at episode {summary['solved_at_episode']:,} ({spent}, {best})."
     target = settings.target_return if settings.target_length is None else settings.target_length
     return f"{spent}, {best}." if target is None else f"not solved ({spent}, {best}, target {target:.12g})."
+
+
+def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="a run folder")
+    parser.add_argument(
+        "--episodes", type=whole_number, default=100, metavar="N", help="how many to play (default: 100)"
+    )
+    parser.add_argument("--seed", type=whole_number, default=0, metavar="N", help="of the episodes (default: 0)")
+    parser.add_argument("--last", action="store_true", help="play the last agent, not the best")
+    parser.add_argument("--video", metavar="FILE.gif", help="also show one episode in this file")
+    acting = parser.add_mutually_exclusive_group()
+    acting.add_argument(
+        "--greedy",
+        "--deterministic",
+        dest="deterministic",
+        action="store_const",
+        const=True,
+        help="take the likeliest action (default for DQN, QR-DQN, TD3 and DDPG)",
+    )
+    acting.add_argument(
+        "--stochastic",
+        dest="deterministic",
+        action="store_const",
+        const=False,
+        help="sample actions (default for the others)",
+    )
+
+
+def run_evaluate(args: argparse.Namespace) -> None:
+    """Play a run's best agent, and print the environment's own return."""
+    from sb3_explore.experiments.runs.evaluation import evaluate_run
+
+    returns, lengths, file, acting = evaluate_run(
+        args.folder, args.episodes, args.seed, args.deterministic, args.last, args.video
+    )
+    print(
+        f"Mean return {format_number(returns.mean())} ± {format_number(returns.std())} (standard deviation) "
+        f"over {len(returns)} episodes, mean length {lengths.mean():.1f}. The agent in {file.name} {acting}."
+    )
+    if args.video is not None:
+        print(f"Video: {args.video}")

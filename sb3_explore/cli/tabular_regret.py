@@ -1,4 +1,4 @@
-"""Compare tabular agents by their exact cumulative regret."""
+"""The command ``regret``, for tabular agents."""
 
 import argparse
 import itertools
@@ -15,7 +15,7 @@ from sb3_explore.experiments.output import warning_on_failure
 CSV, FIGURE = "regret.csv", "regret.png"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_regret_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--env",
         default="sb3_explore/RiverSwim-v0",
@@ -55,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> None:
+def run_regret(args: argparse.Namespace) -> None:
+    """Compare tabular agents by their exact cumulative regret."""
     from sb3_explore.experiments.regret import compare, parse_agent, write_csv
     from sb3_explore.experiments.settings.making import make_bare_env
 
