@@ -42,7 +42,7 @@ def in_envpool(settings: Settings, n_envs: int, step_limit: int | None, is_store
         ) from error
     spec, kwargs = gym.spec(registered_id(settings.env)), with_none(settings.env_kwargs)
     name, family = spec.id, registering_module(spec.id)
-    limit = _time_limit(spec, kwargs.pop("max_episode_steps", None)) or step_limit
+    limit = _limit_of_make(spec, kwargs.pop("max_episode_steps", None)) or step_limit
     adapter: Table = {"step_limit": limit}
     # On small tasks, handing steps to more threads takes longer than the steps. With 0, envpool takes every core.
     kwargs.setdefault("num_threads", settings.threads or (0 if family == "ale_py" else 1))
@@ -73,7 +73,7 @@ def in_envpool(settings: Settings, n_envs: int, step_limit: int | None, is_store
         raise UsageError(f"envpool cannot make {name} with env_kwargs {settings.env_kwargs}: {error}") from error
 
 
-def _time_limit(spec: gym.envs.registration.EnvSpec, given: int | None) -> int | None:
+def _limit_of_make(spec: gym.envs.registration.EnvSpec, given: int | None) -> int | None:
     """Return the limit that ``gym.make`` would set."""
     if given is None:
         return spec.max_episode_steps

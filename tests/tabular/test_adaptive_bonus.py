@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sb3_explore.tabular import UCBVI, FiniteMDP, LinUCBVI, PolicyUCB, PosteriorSampling, combination_lock
-from sb3_explore.tabular.agents.adaptive_bonus import AdaptiveBonus
+from sb3_explore.tabular.agents.ucbvi import AdaptiveBonus
 from tests.tabular.tasks import RIVER, Opaque, coin, fork, one_hot, toy_text
 
 

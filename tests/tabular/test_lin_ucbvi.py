@@ -4,7 +4,7 @@ import pytest
 
 from sb3_explore.errors import UsageError
 from sb3_explore.tabular import FiniteMDP, LinUCBVI, linear_lock, random_linear_mdp, random_mdp
-from sb3_explore.tabular.agents.plans import Episode
+from sb3_explore.tabular.agents.episodic import Episode
 from tests.tabular.tasks import RIVER, Opaque, Signpost, one_hot
 
 

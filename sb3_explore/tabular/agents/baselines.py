@@ -7,10 +7,9 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_explore.errors import UsageError, check_number, check_size
-from sb3_explore.tabular.agents.plans import Episode, TablePlan
-from sb3_explore.tabular.agents.tabular_agent import ModelBasedAgent, TabularAgent
-from sb3_explore.tabular.problems.kernels import DenseKernel, Kernel
-from sb3_explore.tabular.problems.planning import greedy_policy
+from sb3_explore.tabular.agents.episodic import Episode, TablePlan
+from sb3_explore.tabular.agents.model_based import ModelBasedAgent, TabularAgent
+from sb3_explore.tabular.problems.planning import DenseKernel, Kernel, greedy_policy
 
 MAX_POLICIES = 2**20
 

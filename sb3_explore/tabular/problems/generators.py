@@ -4,8 +4,7 @@ import numpy as np
 
 from sb3_explore.errors import check_bool, check_integer, check_number, check_size
 from sb3_explore.tabular.problems.checks import check_horizon
-from sb3_explore.tabular.problems.linear_mdp import LinearMDP
-from sb3_explore.tabular.problems.mdp import FiniteMDP
+from sb3_explore.tabular.problems.mdp import FiniteMDP, LinearMDP
 
 
 def random_mdp(

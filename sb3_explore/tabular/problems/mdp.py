@@ -1,20 +1,41 @@
-"""A finite MDP with a horizon: exact planning, exact policy evaluation, and an environment to act in."""
+"""Finite and linear MDPs with a horizon: exact planning, exact policy evaluation, and an environment to act in."""
 
 import copy
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers import TimeLimit
 from numpy.typing import ArrayLike
 
 from sb3_explore.errors import UsageError, check_integer, check_size
-from sb3_explore.tabular.problems import checks, wrapped
-from sb3_explore.tabular.problems.kernels import Kernel, draw, kernel_from_array, running_sum
-from sb3_explore.tabular.problems.outcomes import Outcomes
-from sb3_explore.tabular.problems.planning import backward_induction
+from sb3_explore.tabular.problems import checks
+from sb3_explore.tabular.problems.planning import (
+    Kernel,
+    LowRankKernel,
+    backward_induction,
+    draw,
+    kernel_from_array,
+    kernel_from_entries,
+    running_sum,
+)
+
+OUTCOME = "(probability, next_state, reward, terminated)"
+CHANGING = (gym.ObservationWrapper, gym.ActionWrapper, gym.RewardWrapper)
+# By name, since importing SB3's Monitor would load torch.
+WATCHING = {
+    "ExactMonitor",
+    "Monitor",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "TimeLimit",
+}
 
 
 class Solution(NamedTuple):
@@ -110,7 +131,7 @@ class FiniteMDP:
         """
         if reason := why_no_model(env):
             raise UsageError(reason)
-        wrapped.warn_of_unknown_wrappers(env)
+        _warn_of_unknown_wrappers(env)
         horizon = default_horizon(env) if horizon is None else horizon
         task: Any = env.unwrapped
         if isinstance(task, MDPEnv):
@@ -261,7 +282,7 @@ def why_no_model(env: gym.Env) -> str | None:
         return f"The model of {name} needs Discrete observations, not {task.observation_space}."
     if getattr(task, "fickle_passenger", False):
         return "Taxi's model leaves out fickle_passenger."
-    if wrapper := wrapped.changing_wrapper(env):
+    if wrapper := _changing_wrapper(env):
         return f"The {wrapper} wrapper changes the task, so the model of {name} does not describe it."
     return None
 
@@ -269,7 +290,7 @@ def why_no_model(env: gym.Env) -> str | None:
 def truncation_step(env: gym.Env) -> int | None:
     """Return the step at which the environment is known to cut an episode short."""
     task = env.unwrapped
-    limits = [wrapped.time_limit(env), task.horizon if isinstance(task, MDPEnv) else None]
+    limits = [_time_limit(env), task.horizon if isinstance(task, MDPEnv) else None]
     return min(filter(None, limits), default=None)
 
 
@@ -296,3 +317,137 @@ def _default_range(step_rewards: np.ndarray, terminates: bool) -> tuple[float, f
     if low >= -checks.TOLERANCE and high <= 1 + checks.TOLERANCE:
         return 0.0, 1.0
     return (min(low, 0.0), max(high, 0.0)) if terminates or low == high else (low, high)
+
+
+class LinearMDP(FiniteMDP):
+    """P_h(s' | s, a) = μ_h(s')·φ(s, a) and r_h(s, a) = θ_h·φ(s, a).
+
+    Planning and evaluation go through the d features: the S×A×S model is never formed.
+
+    :param features: φ as [S, A, d]
+    :param measures: μ as [S, d] or [H, S, d]
+    :param reward_weights: θ as [d] or [H, d]
+
+    The other parameters are :class:`FiniteMDP`'s.
+    """
+
+    def __init__(
+        self,
+        features: ArrayLike,
+        measures: ArrayLike,
+        reward_weights: ArrayLike,
+        horizon: int,
+        initial: ArrayLike = 0,
+        *,
+        reward_range: tuple[float, float] | None = None,
+    ) -> None:
+        horizon = checks.check_horizon(horizon)
+        self.features = checks.as_finite_array("features", features)
+        if self.features.ndim != 3:
+            raise UsageError(f"features must have shape [S, A, d], not {self.features.shape}.")
+        n_states, n_actions, dimension = self.features.shape
+        check_size("horizon × states × actions", horizon, n_states, n_actions)
+        self.measures = checks.as_finite_array("measures", measures)
+        checks.check_shape("measures", self.measures, "S, d", (n_states, dimension), horizon)
+        self.reward_weights = checks.as_finite_array("reward_weights", reward_weights)
+        checks.check_shape("reward_weights", self.reward_weights, "d", (dimension,), horizon)
+
+        checks.check_totals("measures·features", self._combine(self.measures.sum(axis=-2)))
+        rows = self.features.reshape(-1, dimension)
+        kernels: list[Kernel] = []
+        for step_measures in self.measures.reshape(-1, n_states, dimension):
+            _check_not_negative(self.features, step_measures)
+            kernels.append(LowRankKernel(rows, step_measures))
+        rewards = checks.as_finite_array("rewards", self._combine(self.reward_weights))
+        self._assemble(kernels, rewards, horizon, initial, reward_range)
+
+    def weights(self, policy: ArrayLike | None = None) -> np.ndarray:
+        """Return w_h = θ_h + μ_hᵀ·V_(h+1) as [H, d], so that Q_h = φ·w_h, for a policy or else the optimal one."""
+        values = self.solve().values if policy is None else self.evaluate(policy)
+        n_states, _, dimension = self.features.shape
+        measures = self.measures.reshape(-1, n_states, dimension)[: self.horizon]
+        return self.reward_weights.reshape(-1, dimension)[: self.horizon] + (values[1:, None] @ measures)[:, 0]
+
+    def _combine(self, weights: np.ndarray) -> np.ndarray:
+        return np.einsum("sad,...d->...sa", self.features, weights)
+
+
+def _check_not_negative(features: np.ndarray, measures: np.ndarray) -> None:
+    if features.min() >= 0 and measures.min() >= 0:
+        return
+    for state, state_features in enumerate(features):  # One state at a time keeps memory small.
+        if (lowest := (state_features @ measures.T).min()) < -checks.TOLERANCE:
+            raise UsageError(f"measures·features gives the negative probability {lowest:.9g} from state {state}.")
+
+
+class Outcomes:
+    """Gymnasium's toy-text table ``P[state][action]`` as arrays, with one entry for each outcome that can happen."""
+
+    def __init__(self, table: Any, n_states: int, n_actions: int) -> None:
+        entries = checks.as_finite_array("outcomes", _outcome_rows(table, n_states, n_actions))
+        rows = entries[:, 0].astype(int)
+        for wrong, fault in [
+            (entries[:, 1] < 0, "a negative probability"),
+            (~np.isin(entries[:, 2], np.arange(n_states)), f"a next state outside 0 to {n_states - 1}"),
+        ]:
+            if wrong.any():
+                raise UsageError(f"outcomes{list(divmod(int(rows[wrong][0]), n_actions))} has {fault}.")
+        totals = np.bincount(rows, entries[:, 1], minlength=n_states * n_actions)
+        checks.check_totals("outcomes", totals.reshape(n_states, n_actions))
+
+        possible = entries[:, 1] > 0
+        rows, (_, probabilities, next_states, self.rewards, terminated) = rows[possible], entries[possible].T
+        self.probabilities = probabilities / totals[rows]
+        self.next_states = next_states.astype(int)
+        self.terminated = terminated.astype(bool)
+        self.mean_rewards = np.bincount(rows, self.probabilities * self.rewards).reshape(n_states, n_actions)
+        columns = np.where(self.terminated, n_states, self.next_states)
+        self.kernel = kernel_from_entries((n_states * n_actions, n_states + 1), rows, columns, self.probabilities)
+        self._starts = rows.searchsorted(np.arange(n_states * n_actions + 1))
+
+    def sample(self, row: int, rng: np.random.Generator) -> tuple[int, float, bool]:
+        """Draw the next state, the reward and whether the episode terminates, for row s·A + a."""
+        start, stop = self._starts[row : row + 2]
+        entry = start + draw(running_sum(self.probabilities[start:stop]), rng)
+        return self.next_states.item(entry), self.rewards.item(entry), self.terminated.item(entry)
+
+
+def _outcome_rows(table: Any, n_states: int, n_actions: int) -> list[tuple]:
+    entries = []
+    for state, action in np.ndindex(n_states, n_actions):
+        try:
+            row = state * n_actions + action
+            entries += [(row, chance, to, reward, ends) for chance, to, reward, ends in table[state][action]]
+        except (LookupError, TypeError, ValueError) as error:
+            raise UsageError(f"outcomes[{state}][{action}] must be a list of {OUTCOME}.") from error
+    return entries
+
+
+def _layers(env: gym.Env) -> Iterator[gym.Env]:
+    """Yield each wrapper from the outside in, and last the environment itself."""
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+def _time_limit(env: gym.Env) -> int | None:
+    """Return the step at which a ``TimeLimit`` truncates an episode."""
+    return min((layer._max_episode_steps for layer in _layers(env) if isinstance(layer, TimeLimit)), default=None)
+
+
+def _changing_wrapper(env: gym.Env) -> str | None:
+    """Return the name of a wrapper under which the model no longer holds."""
+    return next((type(layer).__name__ for layer in _layers(env) if isinstance(layer, CHANGING)), None)
+
+
+def _warn_of_unknown_wrappers(env: gym.Env) -> None:
+    """Say so when a wrapper has its own ``step``, which may or may not leave the task as it is."""
+    for layer in _layers(env):
+        name = type(layer).__name__
+        if isinstance(layer, gym.Wrapper) and type(layer).step is not gym.Wrapper.step and name not in WATCHING:
+            warnings.warn(
+                f"Using the model beneath the {name} wrapper. If {name} changes rewards or transitions, that "
+                "model's regret is not your task's. Give the agent mdp= to name the right model.",
+                stacklevel=2,
+            )

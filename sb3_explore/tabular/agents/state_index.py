@@ -73,12 +73,12 @@ def unbatch(observation: Any, space: Any) -> list[Any] | None:
     return list(np.asarray(observation))
 
 
-def describe(space: Any) -> dict[str, Any]:
+def describe_space(space: Any) -> dict[str, Any]:
     """Return what an agent needs to know of a space, fit for JSON."""
     if isinstance(space, spaces.Dict):
-        return {"kind": "Dict", "parts": {key: describe(space[key]) for key in space}}
+        return {"kind": "Dict", "parts": {key: describe_space(space[key]) for key in space}}
     if isinstance(space, spaces.Tuple):
-        return {"kind": "Tuple", "parts": [describe(part) for part in space]}
+        return {"kind": "Tuple", "parts": [describe_space(part) for part in space]}
     shape = None if space.shape is None else [int(length) for length in space.shape]
     if not is_finite(space):
         return {"kind": "Continuous", "shape": shape}
@@ -86,12 +86,12 @@ def describe(space: Any) -> dict[str, Any]:
     return {"kind": "Finite", "shape": shape, "sizes": index.sizes, "starts": index.starts}
 
 
-def rebuild(description: dict[str, Any]) -> gym.Space:
+def rebuild_space(description: dict[str, Any]) -> gym.Space:
     """Return a space with this description."""
     if description["kind"] == "Dict":
-        return spaces.Dict({key: rebuild(part) for key, part in description["parts"].items()})
+        return spaces.Dict({key: rebuild_space(part) for key, part in description["parts"].items()})
     if description["kind"] == "Tuple":
-        return spaces.Tuple(rebuild(part) for part in description["parts"])
+        return spaces.Tuple(rebuild_space(part) for part in description["parts"])
     if description["kind"] == "Continuous":
         return gym.Space(description["shape"])
     sizes, starts = (np.reshape(description[key], description["shape"]) for key in ("sizes", "starts"))

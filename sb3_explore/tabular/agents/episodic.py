@@ -2,18 +2,20 @@
 
 import math
 import os
+import sys
 import time
 import warnings
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import gymnasium as gym
 import numpy as np
 
 from sb3_explore.errors import UsageError, check_bool, check_integer
-from sb3_explore.tabular.agents import logs, saving, spaces
-from sb3_explore.tabular.agents.plans import Episode, Plan, TablePlan
+from sb3_explore.tabular.agents.agent_file import NoEnv, SavedAgent, describe_spaces
+from sb3_explore.tabular.agents.state_index import StateIndex, is_finite, unbatch
 from sb3_explore.tabular.problems import checks
 from sb3_explore.tabular.problems.mdp import FiniteMDP, RegretMeter, default_horizon, truncation_step, why_no_model
 
@@ -23,6 +25,32 @@ if TYPE_CHECKING:
 SelfAgent = TypeVar("SelfAgent", bound="EpisodicAgent")
 # This is the step of PCG64.jumped, which is too slow to call for each episode.
 EPISODE_STRIDE = 210306068529402873165736369884012333109
+STATS_WINDOW = 100  # episodes in a logged mean, as in SB3
+
+
+class Episode(NamedTuple):
+    """One episode of n steps."""
+
+    states: list[Any]  # n + 1 of them, the last being None after termination
+    actions: list[int]  # counted from 0
+    rewards: list[float]
+
+
+class Plan(Protocol):
+    """A deterministic policy for one episode."""
+
+    def act(self, step: int, state: Any) -> int: ...
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    """A plan over all the states of a finite space."""
+
+    policy: np.ndarray  # [H, S]
+    values: np.ndarray | None = None  # [H + 1, S], with rewards mapped to [0, 1]
+
+    def act(self, step: int, state: int) -> int:
+        return self.policy.item(step, state)
 
 
 class EpisodicAgent(ABC):
@@ -150,14 +178,14 @@ class EpisodicAgent(ABC):
         if log_interval is not None:
             log_interval = check_integer("log_interval", log_interval)
         progress_bar = check_bool("progress_bar", progress_bar)
-        if isinstance(self.env, saving.NoEnv):
+        if isinstance(self.env, NoEnv):
             raise UsageError("This agent has no environment to learn in. Load it with env=.")
         if self._logger is None and (self.verbose or self.tensorboard_log):
             self._configure_logger(tb_log_name or type(self).__name__)
         self.episodes_asked = self.num_episodes + total_episodes
         self._plans.clear()  # Some bonuses depend on K.
         start_time, start_timesteps = time.perf_counter(), self.num_timesteps
-        with logs.progress_bar(total_episodes) if progress_bar else nullcontext() as bar:
+        with _progress_bar(total_episodes) if progress_bar else nullcontext() as bar:
             for _ in range(total_episodes):
                 self._learn_episode()
                 if self._logger and log_interval and self.num_episodes % log_interval == 0:
@@ -179,7 +207,7 @@ class EpisodicAgent(ABC):
         :param episode_start: where this is true, the step index returns to 0
         :param deterministic: leave out a baseline's exploration, and the adaptive bonus's retries of neglected actions
         """
-        batch = spaces.unbatch(observation, self.observation_space)
+        batch = unbatch(observation, self.observation_space)
         observations = [observation] if batch is None else batch
         steps = np.zeros(len(observations), dtype=int)
         for name, given in [("state", state), ("episode_start", episode_start)]:
@@ -197,11 +225,11 @@ class EpisodicAgent(ABC):
         """Save the settings, all that was learned and the regret so far."""
         settings = {"horizon": self.horizon, "reward_range": self.reward_range, "seed": self.seed, **self._settings()}
         history = {"returns": self.episode_returns, "lengths": self.episode_lengths, "regret": self._regret}
-        saving.SavedAgent(
+        SavedAgent(
             agent=type(self).__name__,
             settings={name: value for name, value in settings.items() if not callable(value)},
             functions=[name for name, value in settings.items() if callable(value)],
-            spaces=saving.describe_spaces(self.env),
+            spaces=describe_spaces(self.env),
             episodes_asked=self.episodes_asked,
             ends_early=self._ends_early,
             env_rng=self.env.np_random.bit_generator.state,
@@ -216,8 +244,8 @@ class EpisodicAgent(ABC):
 
         :param kwargs: keywords of the constructor. Functions are not saved, and must be given again.
         """
-        saved = saving.SavedAgent.read(path)
-        env = saving.NoEnv(saved.spaces) if env is None else as_env(env)
+        saved = SavedAgent.read(path)
+        env = NoEnv(saved.spaces) if env is None else as_env(env)
         saved.check_fits(path, cls.__name__, env, kwargs)
         agent, arrays = cls(env, **{**saved.settings, **kwargs}), saved.arrays
         agent._load_state_dict(arrays)
@@ -233,7 +261,7 @@ class EpisodicAgent(ABC):
     def _true_model(self, mdp: FiniteMDP | None) -> FiniteMDP | None:
         if mdp is None:
             return None if why_no_model(self.env) else FiniteMDP.from_env(self.env, self.horizon)
-        n_states = spaces.StateIndex(self.observation_space).n_states if spaces.is_finite(self.observation_space) else 0
+        n_states = StateIndex(self.observation_space).n_states if is_finite(self.observation_space) else 0
         if (mdp.n_states, mdp.n_actions) != (n_states, self.n_actions):
             raise UsageError(
                 f"mdp has {mdp.n_states} states and {mdp.n_actions} actions, "
@@ -320,15 +348,31 @@ class EpisodicAgent(ABC):
         return table
 
     def _configure_logger(self, tb_log_name: str) -> "Logger":
-        self._logger = logs.make_logger(self.verbose, self.tensorboard_log, tb_log_name, not self.num_episodes)
+        from stable_baselines3.common.utils import configure_logger
+
+        folder = None if self.tensorboard_log is None else str(self.tensorboard_log)
+        self._logger = configure_logger(self.verbose, folder, tb_log_name, reset_num_timesteps=not self.num_episodes)
         return self._logger
 
     def _dump_logs(self, seconds: float, timesteps: int) -> None:
-        regret = self._regret if self._meter else None
-        logs.record_episodes(self.logger, self.episode_returns, self.episode_lengths, regret)
-        logs.record_speed(self.logger, timesteps, seconds)
-        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        record = self.logger.record
+        record("rollout/ep_rew_mean", float(np.mean(self.episode_returns[-STATS_WINDOW:])))
+        record("rollout/ep_len_mean", float(np.mean(self.episode_lengths[-STATS_WINDOW:])))
+        if self._meter:
+            record("regret/ep_mean", float(np.nanmean(self._regret[-STATS_WINDOW:])))
+            record("regret/cumulative", float(np.nansum(self._regret)))
+        # A coarse clock can show no time passing. SB3 guards its division in the same way.
+        record("time/fps", int(timesteps / max(seconds, sys.float_info.epsilon)))
+        record("time/episodes", self.num_episodes, exclude="tensorboard")
+        record("time/time_elapsed", int(seconds), exclude="tensorboard")
+        record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(step=self.num_timesteps)
+
+
+def _progress_bar(total_episodes: int) -> Any:
+    from stable_baselines3.common.callbacks import tqdm  # SB3's own bar, imported late since it loads torch
+
+    return tqdm(total=total_episodes, unit="episode")
 
 
 def as_env(env: Any) -> gym.Env:

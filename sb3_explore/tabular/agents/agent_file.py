@@ -14,7 +14,7 @@ import numpy as np
 
 from sb3_explore.errors import UsageError
 from sb3_explore.files import check_format_version, replacing
-from sb3_explore.tabular.agents import spaces
+from sb3_explore.tabular.agents.state_index import describe_space, rebuild_space
 
 FORMAT_VERSION = 2
 
@@ -73,7 +73,7 @@ class SavedAgent:
             if name in keywords and keywords[name] != self.settings.get(name):
                 raise UsageError(f"{name} shapes what was learned, so load cannot change it.")
         if describe_spaces(env) != self.spaces:
-            saved = " and ".join(str(spaces.rebuild(space)) for space in self.spaces)
+            saved = " and ".join(str(rebuild_space(space)) for space in self.spaces)
             raise UsageError(
                 f"{path} was saved for the spaces {saved}, not {env.observation_space} and {env.action_space}."
             )
@@ -83,12 +83,12 @@ class NoEnv(gym.Env):
     """Holds the spaces of an agent that was loaded only to predict."""
 
     def __init__(self, descriptions: list[dict[str, Any]]) -> None:
-        self.observation_space, self.action_space = map(spaces.rebuild, descriptions)
+        self.observation_space, self.action_space = map(rebuild_space, descriptions)
 
 
 def describe_spaces(env: gym.Env) -> list[dict[str, Any]]:
     """Return the observation space and the action space as plain data."""
-    return [spaces.describe(env.observation_space), spaces.describe(env.action_space)]
+    return [describe_space(env.observation_space), describe_space(env.action_space)]
 
 
 def _migrate_from_format_1(saved: SavedAgent) -> None:
