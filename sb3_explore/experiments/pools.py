@@ -51,7 +51,8 @@ def in_envpool(settings: Settings, n_envs: int, step_limit: int | None, is_store
     elif family == "minigrid" and settings.wrappers == [ONLY_THE_VIEW]:
         adapter["key"] = "image"
     elif settings.wrappers:
-        raise UsageError(f"envpool's environments are not Python objects, so {settings.wrappers[-1]} cannot wrap them.")
+        wrapper = settings.wrappers[-1]
+        raise UsageError(f"envpool's environments are not Python objects, so {wrapper} cannot wrap them. {_ELSEWHERE}")
     if family != "minigrid":
         # The adapter keeps the time. A pool would call an episode cut short even if it ends on its last step.
         kwargs["max_episode_steps"] = _NO_LIMIT

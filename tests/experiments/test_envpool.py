@@ -54,6 +54,7 @@ def check(name):
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_each_accepted_task_is_gymnasiums(name):
     check(name)
+    assert started(name).action_space.shape == gym.make(name).action_space.shape  # its preset is taken too
 
 
 @pytest.mark.parametrize("task", ["DoorKey-5x5", "KeyCorridorS3R1", "MemoryS7", "RedBlueDoors-6x6", "UnlockPickup"])

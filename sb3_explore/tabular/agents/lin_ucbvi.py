@@ -26,7 +26,7 @@ MAX_STATES_TO_LIST = 10_000
 ADAPTIVE_REGULARIZATION = 1e-4
 
 PerObservation = ArrayLike | Callable[[Any], ArrayLike]
-QFunction = Callable[[int, States], np.ndarray]
+QFunction = Callable[[int, "States"], np.ndarray]
 
 
 class States(NamedTuple):

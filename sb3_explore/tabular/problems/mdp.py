@@ -84,7 +84,7 @@ class FiniteMDP:
         horizon: int,
         initial: Any,
         reward_range: tuple[float, float] | None,
-        outcomes: Outcomes | None = None,
+        outcomes: "Outcomes | None" = None,
     ) -> None:
         self.horizon = horizon
         self.n_states, self.n_actions = rewards.shape[-2:]

@@ -1,0 +1,40 @@
+from .algorithms import BonusDQN as BonusDQN
+from .algorithms import BonusSAC as BonusSAC
+from .algorithms import DualCriticPPO as DualCriticPPO
+from .attach import BonusCallback as BonusCallback
+from .attach import BonusWrapper as BonusWrapper
+from .attach import VecBonusWrapper as VecBonusWrapper
+from .bonuses import E3B as E3B
+from .bonuses import ETD as ETD
+from .bonuses import ICM as ICM
+from .bonuses import NGU as NGU
+from .bonuses import RE3 as RE3
+from .bonuses import RIDE as RIDE
+from .bonuses import RND as RND
+from .bonuses import CoinFlip as CoinFlip
+from .bonuses import CountBonus as CountBonus
+from .bonuses import Disagreement as Disagreement
+from .bonuses import EpisodicCount as EpisodicCount
+from .bonuses import Normalized as Normalized
+from .bonuses import NovelD as NovelD
+from .bonuses import SimHash as SimHash
+from .bonuses import TileCount as TileCount
+from .bonuses import make_bonus as make_bonus
+from .core import Bonus as Bonus
+from .core import EpisodeMemory as EpisodeMemory
+from .core import Product as Product
+from .core import Transitions as Transitions
+from .envs.action_repeat import ActionRepeat as ActionRepeat
+from .envs.adapters import as_vec_env as as_vec_env
+from .errors import UsageError as UsageError
+from .experiments import FigureCallback as FigureCallback
+from .experiments import from_preset as from_preset
+from .features import CodeExtractor as CodeExtractor
+from .features import GridExtractor as GridExtractor
+from .features import MissionWrapper as MissionWrapper
+from .features import ScaledExtractor as ScaledExtractor
+from .features import StandardizedExtractor as StandardizedExtractor
+from .testing import check_bonus as check_bonus
+
+__all__: list[str]
+__version__: str
