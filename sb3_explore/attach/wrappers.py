@@ -23,7 +23,7 @@ from sb3_explore.attach.reward import IntrinsicReward
 from sb3_explore.bonuses.names import BonusLike, make_bonus
 from sb3_explore.core import Bonus, Observations
 from sb3_explore.core.transitions import as_row
-from sb3_explore.envs.adapters import as_vec_env
+from sb3_explore.envs.adapters import adapted
 from sb3_explore.errors import UsageError, check_bool
 
 
@@ -151,7 +151,7 @@ class VecBonusWrapper(_HoldsBonus, VecEnvWrapper):
         training: bool = True,
         allow_replay: bool = False,
     ) -> None:
-        if not isinstance(venv := as_vec_env(venv), VecEnv):
+        if not isinstance(venv := adapted(venv), VecEnv):
             raise UsageError(
                 f"VecBonusWrapper takes a vector environment, as make_vec_env gives, not a {type(venv).__name__}."
             )

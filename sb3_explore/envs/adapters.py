@@ -21,7 +21,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from sb3_explore.core.transitions import map_arrays, put, take
-from sb3_explore.envs.vector import ExactMonitor, StepThenResetVecEnv, copied
+from sb3_explore.envs.vector import ExactMonitor, StepThenResetVecEnv, copied, copy_last_steps
 from sb3_explore.errors import UsageError
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -33,15 +33,18 @@ def as_vec_env(env: Any) -> Any:
     :param env: a Gymnasium vector environment or an envpool one, which becomes a ``VecEnv`` that reports its episodes.
         A ``VecEnv`` is returned as it is, and a single environment with a monitor, for SB3 to vectorise.
     """
-    if isinstance(env, gym.Env | VectorEnv) and hasattr(env, "all_env_ids"):
-        env = EnvPoolAdapter(env)
-    elif isinstance(env, VectorEnv):
-        env = GymnasiumAdapter(env)
-    if isinstance(env, gym.Env | VecEnv):
+    if isinstance(env := adapted(env), gym.Env | VecEnv):
         check_spaces(env)
+    return ExactMonitor(env) if isinstance(env, gym.Env) and not is_wrapped(env, Monitor) else env
+
+
+def adapted(env: Any) -> Any:
+    """Return any library's vector environment as a ``VecEnv``, whatever its spaces, and anything else as it is."""
+    if isinstance(env, gym.Env | VectorEnv) and hasattr(env, "all_env_ids"):
+        return EnvPoolAdapter(env)
     if isinstance(env, VecEnv) and type(env.unwrapped) is SubprocVecEnv:
         env.unwrapped.__class__ = StepThenResetVecEnv
-    return ExactMonitor(env) if isinstance(env, gym.Env) and not is_wrapped(env, Monitor) else env
+    return GymnasiumAdapter(env) if isinstance(env, VectorEnv) else env
 
 
 class UnsupportedSpace(UsageError, NotImplementedError):
@@ -131,7 +134,7 @@ class GymnasiumAdapter(_Adapter):
         super().__init__(envs if self._wrappers else self._task_rewards)
         self._is_monitored = self._on_members(_has_monitor) if self._has_members() else [False] * self.num_envs
         if self._resets_itself and self._has_members():
-            self._on_members(_copy_last_steps)
+            self._on_members(copy_last_steps)
 
     def _check(self, mode: Any) -> None:
         if not (self._resets_itself or (mode and self._has_members())):
@@ -282,16 +285,6 @@ def _give_options(own: dict[str, Any], member: gym.Env) -> None:
         return member.reset(seed=seed, options=own)
 
     vars(member)["reset"] = reset
-
-
-def _copy_last_steps(member: gym.Env) -> None:
-    """Keep an episode's last observation and info from the reset that follows at once, which may reuse them."""
-    vars(member).setdefault("step", partial(_step_and_copy_last, member.step))
-
-
-def _step_and_copy_last(step: Callable[[Any], Any], action: Any) -> Any:
-    result = step(action)
-    return tuple(map(copied, result)) if result[2] or result[3] else result
 
 
 class EnvPoolAdapter(_Adapter):

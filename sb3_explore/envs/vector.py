@@ -2,7 +2,9 @@
 
 import math
 import time
+from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -68,6 +70,16 @@ def copied(value: Any) -> Any:
     return value.copy() if type(value) is np.ndarray and not value.dtype.hasobject else deepcopy(value)
 
 
+def copy_last_steps(env: gym.Env) -> None:
+    """Keep an episode's last observation and info from the reset that follows at once, which may reuse them."""
+    vars(env).setdefault("step", partial(_step_and_copy_last, env.step))
+
+
+def _step_and_copy_last(step: Callable[[Any], Any], action: Any) -> Any:
+    result = step(action)
+    return tuple(map(copied, result)) if result[2] or result[3] else result
+
+
 def step_in_process(venv: DummyVecEnv) -> VecEnvStepReturn:
     """Do what ``DummyVecEnv.step_wait`` does. On a simple task, its deep copies cost more than the step."""
     rows: dict[Any, np.ndarray] = venv.buf_obs
@@ -95,7 +107,7 @@ class DirectVecEnv(DummyVecEnv):
 
 
 class StepThenResetVecEnv(SubprocVecEnv):
-    """Asks each worker for the step and for the reset apart.
+    """Asks each worker for the step and for the reset apart, where it is too late for :func:`copy_last_steps`.
 
     SB3's worker resets before it sends the last step, by when a reused array holds the next episode's observation.
     """

@@ -10,10 +10,10 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
-from sb3_explore.envs.vector import DirectVecEnv, ExactMonitor, FiniteSteps, StepThenResetVecEnv
+from sb3_explore.envs.vector import DirectVecEnv, ExactMonitor, FiniteSteps, copy_last_steps
 from sb3_explore.errors import UsageError, check_size
 from sb3_explore.experiments.pools import in_envpool
 from sb3_explore.experiments.settings import Settings
@@ -119,7 +119,7 @@ class _InProcess(_ReportInStep, DirectVecEnv):
             on_failure.pop_all()
 
 
-class _InSubprocesses(_ReportInStep, StepThenResetVecEnv):
+class _InSubprocesses(_ReportInStep, SubprocVecEnv):
     def __init__(self, make: Callable[[], gym.Env], n_envs: int, settings: Settings) -> None:
         make().close()  # bad settings are refused at once, and with their traceback
         try:
@@ -153,9 +153,11 @@ class _InSubprocesses(_ReportInStep, StepThenResetVecEnv):
 def _make_in_worker(make: Callable[[], gym.Env]) -> gym.Env:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, and the run must first be saved
     try:
-        return make()
+        env = make()
     except Exception as error:
         return _FailedEnv(error)
+    copy_last_steps(env)
+    return env
 
 
 class _NotMade(Exception):

@@ -190,3 +190,14 @@ def test_a_pool_is_taken_directly_and_no_step_crosses_into_the_next_episode(envp
     position, _, _, next_position, next_velocity = probe.seen("update").T
     assert_allclose(next_position - position, next_velocity, atol=1e-6)
     assert model.replay_buffer.timeouts[:20].sum() == 8 == len(model.ep_info_buffer)
+
+
+def test_a_bonus_wrapper_takes_spaces_that_only_a_later_wrapper_makes_readable():
+    if not MODES:
+        pytest.skip("Gymnasium 1.0 cannot reset a part of a vector environment.")
+    envs = gym.make_vec("minigrid:MiniGrid-Empty-5x5-v0", 2, "sync")
+    with pytest.raises(UsageError, match="cannot read"):
+        as_vec_env(envs)
+    venv = VecBonusWrapper(envs, CountBonus(select="image"), 1.0)
+    venv.reset()
+    assert (venv.step(np.zeros(2, int))[1] > 0).all()

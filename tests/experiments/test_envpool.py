@@ -52,7 +52,8 @@ def check(name):
 
 
 @pytest.mark.parametrize("name", ACCEPTED)
-def test_each_accepted_task_is_gymnasiums(name):
+def test_each_accepted_task_is_gymnasiums(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo writes its warnings to a file here
     check(name)
     assert started(name).action_space.shape == gym.make(name).action_space.shape  # its preset is taken too
 
