@@ -7,7 +7,7 @@ import pytest
 from sb3_explore import UsageError, as_vec_env
 from sb3_explore.experiments import Settings, evaluate, train
 from sb3_explore.experiments.environments import make_envs
-from sb3_explore.experiments.settings import env_ids
+from sb3_explore.experiments.settings import making
 from sb3_explore.experiments.settings.making import same_in_envpool
 from tests.experiments import twins
 
@@ -156,7 +156,7 @@ def test_evaluation_ends_on_a_task_with_no_time_limit():
 def test_a_stored_run_on_a_task_that_is_now_refused_is_evaluated_and_resumed(tmp_path, monkeypatch):
     given = {"env": "Pendulum-v1", "algorithm": "PPO", "vec_env": "envpool", "n_envs": 1, "n_steps": 200, "live": False}
     with monkeypatch.context() as earlier_release:
-        earlier_release.setitem(env_ids._SAME_IN_ENVPOOL, "Pendulum-v1", ())
+        earlier_release.setitem(making._SAME_IN_ENVPOOL, "Pendulum-v1", ())
         train(Settings.resolve(given, batch_size=200, timesteps=200), tmp_path)
     with pytest.warns(UserWarning, match="differs from Gymnasium's"):
         assert evaluate(tmp_path, 2)[1].tolist() == [200, 200]
