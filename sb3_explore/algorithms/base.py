@@ -1,4 +1,4 @@
-"""What our algorithms share: holding, attaching and saving a bonus."""
+"""What our algorithms share: holding, attaching and saving a bonus, and preparing their networks."""
 
 import io
 import os
@@ -10,43 +10,45 @@ from typing import Any, TypeVar
 
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_explore.attach import patches, saving
+from sb3_explore.attach import saving
 from sb3_explore.attach.reward import BonusCoef, IntrinsicReward, check_coefs
-from sb3_explore.attach.scale import FIRST_WEIGHT
-from sb3_explore.attach.standardizing import RewardMoments, standard_deviation
+from sb3_explore.attach.scale import RewardMoments
 from sb3_explore.bonuses.names import BonusLike, make_bonus, with_keywords
 from sb3_explore.core import Bonus, Observations
 from sb3_explore.core.snapshots import from_recipe
 from sb3_explore.envs.adapters import as_vec_env
 from sb3_explore.errors import UsageError, check_bool, check_number
-from sb3_explore.features.extractors import GridExtractor, StandardizedExtractor, standardizers
+from sb3_explore.experience import patches
+from sb3_explore.features.extractors import StandardizedExtractor, reads_all_digits, standardizers
 from sb3_explore.features.spaces import parts
 from sb3_explore.files import replacing
-from sb3_explore.networks.plain import has_replaced_method
-from sb3_explore.networks.threads import one_blas_thread
+from sb3_explore.networks.flat import one_blas_thread
+from sb3_explore.networks.modules import checksum, has_small_networks
 
 SelfBonusAlgorithm = TypeVar("SelfBonusAlgorithm", bound="BonusAlgorithm")
 
 _BONUS_KEYWORDS = ("bonus", "bonus_kwargs", "bonus_coef")
-_KNOWN_PACKAGES = ("stable_baselines3.", "sb3_explore.")
 
 
 class BonusAlgorithm(BaseAlgorithm):
-    """A mixin that goes before an SB3 algorithm."""
+    """A mixin that goes before an SB3 algorithm. The model owns the settings, so a user may assign any at any time."""
 
     gamma: float
     intrinsic_reward: IntrinsicReward | None = None
-    #: False only inside a ``learn`` in which none of the user's code runs. Nothing can then alter the networks, or read
-    #: the log between two dumps, so there is no need to look for changes or to log at each step.
-    _is_watched = True
     #: Whether the bonus is the one that the loaded file was trained with.
     _has_saved_bonus = True
-    _standardizers: Sequence[StandardizedExtractor | GridExtractor] = ()
+    #: Of the policy as it was made, if it standardises its inputs.
+    _untrained_checksum: int | None = None
+    _standardizers: Sequence[Any] = ()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._chooses_device = kwargs.get("device", "auto") == "auto"
+        super().__init__(*args, **kwargs)
 
     def _set_bonus(
         self,
@@ -71,6 +73,22 @@ class BonusAlgorithm(BaseAlgorithm):
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return BaseAlgorithm._wrap_env(as_vec_env(env), verbose, monitor_wrapper)
 
+    def _setup_model(self) -> None:
+        if self._chooses_device and has_small_networks(self.observation_space, self.policy_kwargs):
+            if self.verbose >= 1 and self.device.type != "cpu":
+                print("Using cpu device instead, since networks this small run faster there")
+            self.device = th.device("cpu")
+        self._setup_bonus()
+        self._setup_networks()
+        if reads_all_digits(self.policy):
+            patches.keep_digits(self.policy)
+        if self._untrained_checksum is None and standardizers(self.policy):
+            self._untrained_checksum = checksum(self.policy)
+
+    def _setup_networks(self) -> None:
+        """Make the policy and the buffer, as the stock algorithm does."""
+        super()._setup_model()  # type: ignore[safe-super]
+
     def _setup_bonus(self) -> None:
         check_number("gamma", self.gamma, 0, 1)
         check_bool("normalize_reward", self.normalize_reward)
@@ -80,7 +98,7 @@ class BonusAlgorithm(BaseAlgorithm):
             self._take_given_bonus(is_named="bonus" in given)
         elif self.bonus is None:
             self.bonus = saving.saved_bonus(self)
-        self._sync_reward()
+        self._reconnect()
         if "bonus_coef" in given:
             self.bonus_coef = bonus_coef
 
@@ -100,59 +118,56 @@ class BonusAlgorithm(BaseAlgorithm):
             del vars(self)["bonus_state"]
 
     def _sync_reward(self) -> IntrinsicReward | None:
-        """Return the intrinsic reward, brought up to date with attributes that a user may have set."""
+        """Return the intrinsic reward of the bonus that the model has now."""
         reward = self.intrinsic_reward
-        if self.bonus is None:
-            check_coefs(self.bonus_coef, self.reward_coef)
+        if self.bonus is (None if reward is None else reward.bonus):
+            return reward
+        if reward is not None:
+            reward.stop()
+        self.bonus, self.intrinsic_reward = None if self.bonus is None else make_bonus(self.bonus), None
+        # Whoever assigns a fresh bonus means to start it afresh.
+        if self.bonus is None or (reward is not None and not self.bonus.is_set_up):
             vars(self).pop("bonus_state", None)
-            reward = None
-        elif reward is None or reward.bonus is not self.bonus:
-            self.bonus = make_bonus(self.bonus)
-            if reward is not None and not self.bonus.is_set_up:
-                vars(self).pop("bonus_state", None)  # whoever assigns a fresh bonus means to start it afresh
-            reward = IntrinsicReward(self.bonus, self.bonus_coef, self.reward_coef)
-            if self.normalize_reward:
-                reward.first_weight, reward.flat_deviation = FIRST_WEIGHT, standard_deviation(self.gamma)
-            saving.connect(self, reward)
-            self.bonus_coef = reward.bonus_coef
-        elif reward.bonus_coef is not self.bonus_coef or reward.reward_coef is not self.reward_coef:
-            check_coefs(self.bonus_coef, self.reward_coef)
-            reward.bonus_coef, reward.reward_coef = self.bonus_coef, self.reward_coef
-        if self.intrinsic_reward not in (None, reward):
-            self.intrinsic_reward.stop()
-        self.intrinsic_reward = reward
+        if self.bonus is not None:
+            self.bonus_coef = saving.connect(self, reward := IntrinsicReward(self.bonus), self.bonus_coef)
+            self.intrinsic_reward = reward
+        return self.intrinsic_reward
+
+    def _reconnect(self) -> IntrinsicReward | None:
+        """Check the settings and the environment, which a user may have replaced, and return the intrinsic reward."""
+        check_coefs(self.bonus_coef, self.reward_coef)
+        if (reward := self._sync_reward()) is None:
+            vars(self).pop("bonus_state", None)
+        else:
+            saving.connect(self, reward, self.bonus_coef)
         return reward
 
     def _recording_reward(self) -> IntrinsicReward | None:
         """Return the intrinsic reward, ready for a rollout."""
-        reward = self._sync_reward() if self._is_watched else self.intrinsic_reward
+        reward = self._sync_reward()
         if reward is not None and (reward.recorder is None or reward.recorder.env is not self.env):
             assert self.env is not None
             reward.start(self.env, self._last_obs)
         return reward
 
-    def _follow_observations(self, observations: Observations) -> None:
-        """Show new observations to any extractor that standardises them."""
+    def _is_untrained(self) -> bool:
+        """Tell whether the policy's weights are still those that it was made with. Cloning a teacher counts too."""
+        return self._n_updates == 0 and self._untrained_checksum == checksum(self.policy)
+
+    def _measure_inputs(self, observations: Observations) -> None:
+        """Show consecutive observations to any extractor that standardises them."""
+        is_untrained = self._is_untrained()
         for extractor in self._standardizers:
-            extractor.update(observations, self.n_envs)
-
-    def _update_bonus(self, at_once: bool = False) -> None:
-        if self.intrinsic_reward is not None:
-            self.intrinsic_reward.update(at_once)
-        if at_once or self._is_watched:
-            self._log()
-
-    def _log(self) -> None:
-        """Record the figures that are left until someone can read them."""
-        if self.intrinsic_reward is not None:
-            self.intrinsic_reward.log(self.logger)
+            if is_untrained:
+                extractor.fit(observations, self.n_envs)
+            else:
+                extractor.scale_new_channels(observations)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        self._sync_reward()  # the user's callbacks may look at the bonus as they are initialised
+        self._reconnect()  # the user's callbacks may look at the bonus as they are initialised
         before = self._last_obs
-        total_timesteps, callback = super()._setup_learn(*args, **kwargs)
+        started = super()._setup_learn(*args, **kwargs)
         self._start_episodes(was_reset=self._last_obs is not before)
-        self._choose_back_ends()
         self._standardizers = standardizers(self.policy)
         if (
             any(isinstance(part, StandardizedExtractor) for part in self._standardizers)
@@ -160,41 +175,35 @@ class BonusAlgorithm(BaseAlgorithm):
             and any(map(is_image_space, parts(self.observation_space)))
         ):
             raise UsageError("StandardizedExtractor scales images itself. Add normalize_images=False to policy_kwargs.")
-        if self.num_timesteps == 0:  # or the first rollout would be played on raw inputs
-            self._follow_observations(self._last_obs)
-        is_customised = not type(self).__module__.startswith(_KNOWN_PACKAGES) or has_replaced_method(self)
-        self._is_watched = is_customised or _runs_user_code(callback)
-        return total_timesteps, callback
+        if self._standardizers and self.num_timesteps == 0:  # or the first rollout would be played on raw inputs
+            self._measure_inputs(self._last_obs)
+        return started
 
     def _start_episodes(self, was_reset: bool) -> None:
-        if (reward := self.intrinsic_reward) is not None:
+        if self.intrinsic_reward is not None:
             assert self.env is not None
-            saving.connect(self, reward)
-            reward.start(self.env, self._last_obs, was_reset)
+            self.intrinsic_reward.start(self.env, self._last_obs, was_reset)
 
-    def _choose_back_ends(self) -> None:
-        """Bring the networks that train and act up to date with the torch modules."""
-        raise NotImplementedError
-
-    def learn(self: SelfBonusAlgorithm, total_timesteps: int, *args: Any, **kwargs: Any) -> SelfBonusAlgorithm:
-        """Train for ``total_timesteps``. The other arguments are those of the stock algorithm's ``learn``."""
+    @contextmanager
+    def _learning(self) -> Iterator[None]:
+        """Surrounds a call of ``learn``."""
         with ExitStack() as stack:
             stack.enter_context(one_blas_thread())
             if self.env is not None:
                 stack.callback(patches.step_with_cheap_copies(self.env))
-            stack.callback(self._stop_learning)
-            super().learn(total_timesteps, *args, **kwargs)  # type: ignore[safe-super]
-            self._update_bonus(at_once=True)
-        return self
+            stack.callback(self._stop_recording)
+            yield
+            self._finish_with_steps()
 
-    def _stop_learning(self) -> None:
-        self._is_watched = True
+    def _stop_recording(self) -> None:
         if self.intrinsic_reward is not None:
             self.intrinsic_reward.stop()
 
-    def dump_logs(self, *args: Any, **kwargs: Any) -> None:
-        self._log()
-        super().dump_logs(*args, **kwargs)
+    def _finish_with_steps(self) -> None:
+        """Have the bonus learn from every recorded step, and log it."""
+        if self.intrinsic_reward is not None:
+            self.intrinsic_reward.update_bonus(at_once=True)
+            self.intrinsic_reward.log(self.logger)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout can overshoot the budget, which would take a linear schedule below zero.
@@ -203,8 +212,8 @@ class BonusAlgorithm(BaseAlgorithm):
         )
 
     def _excluded_save_params(self) -> list[str]:
-        own = ["bonus", "bonus_kwargs", "intrinsic_reward", "_is_watched", "_has_saved_bonus", "_backends"]
-        own += ["reward_moments", "_standardizers"]
+        own = ["bonus", "bonus_kwargs", "intrinsic_reward", "reward_moments"]
+        own += ["_has_saved_bonus", "_chooses_device", "_standardizers", "_networks"]
         return [*super()._excluded_save_params(), *own]
 
     def save(
@@ -215,6 +224,8 @@ class BonusAlgorithm(BaseAlgorithm):
     ) -> None:
         """Save the model with its bonus. If that fails, a file already at ``path`` stays whole."""
         self._sync_reward()
+        if isinstance(carried := vars(self).get("bonus_state"), saving.SavedWithModel):
+            carried.bonus_coef = self.bonus_coef
         vars(self).update(data := self._plain_data())
         try:
             with open_safely(path, ".zip") as file:
@@ -239,21 +250,11 @@ class BonusAlgorithm(BaseAlgorithm):
     ) -> SelfBonusAlgorithm:
         """Load a model. As with SB3's own keywords, a ``bonus``, ``bonus_kwargs`` or ``bonus_coef`` given here wins."""
         given = {name: value for name, value in ((custom_objects or {}) | kwargs).items() if name in _BONUS_KEYWORDS}
-        return super().load(path, env, device, custom_objects, *args, _given_to_load=given.keys(), **kwargs | given)
-
-
-def _runs_user_code(callback: Any) -> bool:
-    if isinstance(callback, ConvertCallback):
-        return callback.callback is not None
-    if not type(callback).__module__.startswith(_KNOWN_PACKAGES):
-        return True
-    held = [item for name, x in vars(callback).items() if name != "parent" for item in (x if type(x) is list else [x])]
-    return any(_runs_user_code(child) for child in held if isinstance(child, BaseCallback))
-
-
-def does_nothing(callback: BaseCallback) -> bool:
-    """Tell whether this is SB3's stand-in for no callback."""
-    return type(callback) is ConvertCallback and callback.callback is None
+        model = super().load(path, env, device, custom_objects, *args, _given_to_load=given.keys(), **kwargs | given)
+        for name in model._get_torch_save_params()[1]:  # SB3 has put these on the device that it would have chosen
+            if isinstance(tensor := getattr(model, name, None), th.Tensor):
+                tensor.data = tensor.data.to(model.device)
+        return model
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import io
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
@@ -13,16 +13,30 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing, open_safely
-from sb3_explore.algorithms.lookahead import most_calls
-from sb3_explore.algorithms.replay import ReplaySample, draw_places, from_sb3, is_stock_buffer, sample_plain, store_step
-from sb3_explore.attach.normalization import observation_normalizer
-from sb3_explore.attach.replay import discounts_to_centre_by, end_windows, sample_with_windows
-from sb3_explore.attach.reward import IntrinsicReward, Progress
-from sb3_explore.core.transitions import join, map_arrays
+from sb3_explore.algorithms.base import BonusAlgorithm, open_safely
+from sb3_explore.attach.reward import Rewards, Weighting
+from sb3_explore.attach.scale import clipped, standard_deviation
+from sb3_explore.experience.recorder import observation_normalizer
+from sb3_explore.experience.replay import end_windows, is_stock_buffer, latest_observations, store_step
+from sb3_explore.experience.sampler import Sample, Sampler
 
-# An extractor that standardises sees this many steps at once.
-_OBSERVATIONS_AT_ONCE = 256
+SelfOffPolicy = TypeVar("SelfOffPolicy", bound="BonusOffPolicy")
+
+# The inputs are measured, and the bonus's figures are logged, about once in so many steps.
+_STEPS_BETWEEN_LOOKS = 256
+
+
+class ScoredSample(NamedTuple):
+    """Rows of replay, with both streams of rewards.
+
+    :param size_of_sum: what the sum of the streams is divided by, so that it keeps its size as the weight falls
+    :param error_limits: bounds the TD error of each row whose reward is an outlier; None if there is no such row
+    """
+
+    rows: Sample
+    rewards: Rewards
+    size_of_sum: float
+    error_limits: np.ndarray | None
 
 
 class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
@@ -30,6 +44,10 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
 
     replay_buffer: ReplayBuffer
     actor: Any
+    distinct_replay = False
+    _sampler: Sampler | None = None
+    # The steps at which the inputs were last measured, and the bonus was last logged.
+    _measured_at = _logged_at = -_STEPS_BETWEEN_LOOKS
 
     def _setup_bonus(self) -> None:
         has_n_steps = self.replay_buffer_kwargs.get("n_steps") == self.n_steps > 1
@@ -39,12 +57,18 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
 
     def _start_episodes(self, was_reset: bool) -> None:
         super()._start_episodes(was_reset)
-        self._unfollowed: list[Any] = []
+        self._measured_at = self._logged_at = -_STEPS_BETWEEN_LOOKS
+        self.sampler.drop_batches()
         observations = self._last_original_obs if observation_normalizer(self.env) else self._last_obs
         end_windows(self.replay_buffer, observations, was_reset)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_unfollowed"]
+        return [*super()._excluded_save_params(), "_sampler", "_measured_at", "_logged_at"]
+
+    def learn(self: SelfOffPolicy, total_timesteps: int, *args: Any, **kwargs: Any) -> SelfOffPolicy:
+        """Train for ``total_timesteps``. The other arguments are those of the stock algorithm's ``learn``."""
+        with self._learning():
+            return super().learn(total_timesteps, *args, **kwargs)
 
     def collect_rollouts(
         self,
@@ -60,17 +84,17 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
         counts_steps = train_freq.unit is TrainFrequencyUnit.STEP
         assert train_freq.frequency > 0, "train_freq must be at least one step or episode."
         assert counts_steps or env.num_envs == 1, "A train_freq in episodes needs a single environment."
-        has_callback = not does_nothing(callback)
-        if self._is_watched:  # the user's own train may not have done so
-            self._update_bonus()
+        if (reward := self.intrinsic_reward) is not None:
+            reward.update_bonus()  # with the last rollout's steps, which have been scored by now
+            if self.num_timesteps - self._logged_at >= _STEPS_BETWEEN_LOOKS or not reward.is_logged(self._logger):
+                self._logged_at = self.num_timesteps
+                reward.log(self._logger)
         if self.use_sde:
             self.actor.reset_noise(env.num_envs)
-        if has_callback:
-            callback.on_rollout_start()
+        callback.on_rollout_start()
         if (reward := self._recording_reward()) is not None:
-            reward.follow(replay_buffer)
+            reward.use_replay(replay_buffer)
         num_collected_steps = num_collected_episodes = 0
-        continue_training = True
         while (num_collected_steps if counts_steps else num_collected_episodes) < train_freq.frequency:
             if self.use_sde and self.sde_sample_freq > 0 and num_collected_steps % self.sde_sample_freq == 0:
                 self.actor.reset_noise(env.num_envs)
@@ -78,20 +102,17 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
             new_obs, rewards, dones, infos = env.step(actions)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
-            if has_callback:
-                callback.update_locals(locals())
-                continue_training = bool(callback.on_step())
+            callback.update_locals(locals())
+            continue_training = callback.on_step()
             if reward is not None:
                 reward.record(actions, new_obs, rewards, dones, infos)
             if not continue_training:
-                self._update_bonus(at_once=True)
+                self._finish_with_steps()
                 return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
             self._update_info_buffer(infos, dones)
             self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()
-            if self._standardizers:
-                self._follow_in_batches(new_obs)
             for index in dones.nonzero()[0].tolist() if True in dones.tolist() else ():
                 if action_noise is not None:
                     action_noise.reset(**{"indices": [index]} if env.num_envs > 1 else {})
@@ -100,20 +121,16 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
                 self._episode_num += 1
                 if log_interval is not None and self._episode_num % log_interval == 0:
                     self.dump_logs()
-        if has_callback:
-            callback.on_rollout_end()
-        if self.num_timesteps <= learning_starts or not self.gradient_steps:  # no training follows
-            self._update_bonus()
+        callback.on_rollout_end()
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, True)
 
     def _end_episode(self, env: int) -> None:
         """For an algorithm that explores in one way for a whole episode."""
 
-    def _follow_in_batches(self, observations: Any) -> None:
-        self._unfollowed.append(map_arrays(np.copy, observations))
-        if len(self._unfollowed) * self.n_envs >= min(_OBSERVATIONS_AT_ONCE, self.num_timesteps // 4):
-            self._follow_observations(join(self._unfollowed))
-            self._unfollowed = []
+    def dump_logs(self) -> None:
+        if self.intrinsic_reward is not None:
+            self.intrinsic_reward.log(self.logger)
+        super().dump_logs()
 
     def _store_transition(
         self,
@@ -134,43 +151,89 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
         store_step(replay_buffer, self._last_obs, buffer_action, reward, new_obs, dones, infos)
         self._last_original_obs, self._last_obs = self._last_obs, new_obs
 
-    def _draw_places(self, size: int) -> np.ndarray:
-        return draw_places(self.replay_buffer, size)
+    @property
+    def sampler(self) -> Sampler:
+        """Draws from the replay buffer that the model has now."""
+        sampler = self._sampler
+        if sampler is None or sampler.buffer is not self.replay_buffer or sampler.is_distinct != self.distinct_replay:
+            sampler = self._sampler = Sampler(self.replay_buffer, self.distinct_replay)
+        return sampler
 
-    def _sample_replay(self, size: int) -> tuple[ReplaySample, IntrinsicReward | None]:
-        """Return rows of replay with the task's stream as their rewards, and the reward that holds their bonus."""
-        buffer, normalizer = self.replay_buffer, self._vec_normalize_env
-        reward = self._sync_reward() if self._is_watched else self.intrinsic_reward
-        if is_stock_buffer(buffer):
-            sample, windows = sample_plain(buffer, self._draw_places(size), self.gamma, normalizer)
-        elif reward is None:
-            sample = from_sb3(buffer.sample(size, env=normalizer), self.gamma)
-        else:
-            (samples,), windows = sample_with_windows(buffer, size, normalizer)
-            sample = from_sb3(samples, self.gamma)
-        observations, actions, rewards, next_observations, discounts = sample
+    def sample_replay(self, size: int, updates_statistics: bool = False) -> ScoredSample:
+        """Draw rows from replay, and score them with the bonus as it is now.
+
+        :param updates_statistics: first take these rows into the rewards' moments and the automatic scale, as
+            training does. Otherwise nothing changes.
+        """
+        sampler, reward, normalizer = self.sampler, self._sync_reward(), self._vec_normalize_env
+        rows = sampler.draw(size, self.gamma, normalizer, needs_windows=reward is not None)
+        discounts, task, error_limits = sampler.centring_discounts(rows.discounts), rows.rewards, None
+        is_scaled = self.normalize_reward or (reward is not None and self.bonus_coef is None)
+        ordinary = clipped(task, limit := sampler.reward_limit(normalizer) if is_scaled else math.inf)
         if self.normalize_reward:
-            rewards = self.reward_moments.standardize(rewards, discounts_to_centre_by(buffer, discounts), self.gamma)
-        if reward is None:
-            rewards = self.reward_coef * rewards
-        else:
-            rewards = reward.compute_replay(buffer, windows, rewards, discounts, Progress.of(self)).extrinsic
-        return ReplaySample(observations, actions, rewards, next_observations, discounts), reward
+            moments = self.reward_moments
+            if updates_statistics:
+                moments.update(ordinary, 1 - discounts)
+            task = moments.standardize(task, discounts, self.gamma)
+            if ordinary is rows.rewards:
+                ordinary = task
+            else:
+                # As in Huber's loss: an outlier that the state explains is still learned in the end, and luck is not.
+                bound = self.reward_coef * limit * moments.gain(standard_deviation(self.gamma))
+                error_limits = np.where(ordinary == rows.rewards, np.inf, bound).astype(np.float32)
+                ordinary = moments.standardize(ordinary, discounts, self.gamma)
+        if self.reward_coef != 1:
+            task, ordinary = self.reward_coef * task, self.reward_coef * ordinary
+        if reward is None or rows.windows is None:
+            return ScoredSample(rows, Rewards(task, np.zeros(len(task)), 0.0, 0.0), 1.0, error_limits)
+        scores, weighting = reward.score_replay(sampler.buffer, rows.windows), Weighting.of(self, self.bonus_coef)
+        if updates_statistics:
+            reward.update_scale(ordinary, discounts, scores, weighting)
+        rewards = reward.weigh(task, scores, weighting)
+        if updates_statistics:
+            reward.report(scores, rewards, weighting)
+        size_of_sum = math.hypot(1, rewards.weight) if self.normalize_reward and self.bonus_coef is None else 1.0
+        return ScoredSample(rows, rewards, size_of_sum, error_limits)
+
+    def _next_batch(self, batch_size: int, steps_left: int, gradient_steps: int, conditions: Any = None) -> Any:
+        """Return the batch of the next gradient step.
+
+        :param steps_left: in this call of ``train``, which takes ``gradient_steps`` in all
+        :param conditions: whatever else prepared batches depend on, and a user could change
+        """
+        conditions = batch_size, self.bonus, self.bonus_coef, self.reward_coef, self.gamma, conditions
+        return self.sampler.next_batch(conditions, self._prepare, batch_size, steps_left, gradient_steps)
+
+    def _prepare(self, batch_size: int, steps_left: int, gradient_steps: int) -> list[Any]:
+        if self._standardizers and (
+            self._n_updates == 0 or self.num_timesteps - self._measured_at >= _STEPS_BETWEEN_LOOKS
+        ):
+            self._measure_replay()
+        count = self._batches_to_prepare(steps_left, gradient_steps, self._calls_with_fixed_rewards())
+        count = min(count, self.sampler.most_batches(batch_size))
+        return self._cut_batches(self.sample_replay(count * batch_size, updates_statistics=True), count)
+
+    def _batches_to_prepare(self, steps_left: int, gradient_steps: int, calls: int) -> int:
+        """:param calls: of ``train``, from this one on, whose rows may be drawn and scored now"""
+        return steps_left + (calls - 1) * gradient_steps
+
+    def _cut_batches(self, sample: ScoredSample, count: int) -> list[Any]:
+        """Return the batches of ``count`` gradient steps, as the algorithm's update takes them."""
+        raise NotImplementedError
 
     def _calls_with_fixed_rewards(self) -> int:
-        """Return how many calls of ``train``, from this one on, can have their rows drawn and scored now."""
         frequency, unit = self.train_freq  # type: ignore[misc]
-        has_moving_parts = self._vec_normalize_env or callable(self.bonus_coef) or self.optimize_memory_usage
-        if has_moving_parts or unit is not TrainFrequencyUnit.STEP:
+        if self._vec_normalize_env or callable(self.bonus_coef) or unit is not TrainFrequencyUnit.STEP:
             return 1
-        calls = most_calls(self.replay_buffer, frequency)
-        if self.intrinsic_reward is None:
+        calls = self.sampler.most_rows_ahead() // frequency or 1
+        if (reward := self._sync_reward()) is None:
             return calls
-        return min(calls, 1 + max(math.ceil(self.intrinsic_reward.steps_until_update / (frequency * self.n_envs)), 0))
+        return min(calls, 1 + max(math.ceil(reward.steps_until_update / (frequency * self.n_envs)), 0))
 
-    def _size_of_sum(self, reward: IntrinsicReward) -> float:
-        """Return what the sum of the two streams is divided by, so that it keeps its size as the weight falls."""
-        return math.hypot(1, reward.weight) if self.normalize_reward and self.bonus_coef is None else 1.0
+    def _measure_replay(self) -> None:
+        observations = latest_observations(self.replay_buffer, (self.num_timesteps - self._measured_at) // self.n_envs)
+        normalizer, self._measured_at = self._vec_normalize_env, self.num_timesteps
+        self._measure_inputs(observations if normalizer is None else normalizer.normalize_obs(observations))
 
     def save_replay_buffer(self, path: str | Path | io.BufferedIOBase) -> None:
         """Save replay. If that fails, a file already at ``path`` stays whole."""

@@ -1,109 +1,164 @@
-"""PPO's gradient steps on one rollout."""
+"""PPO's gradient steps on one rollout (Schulman et al., 2017)."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
-from stable_baselines3 import PPO
-from stable_baselines3.common.utils import FloatSchedule, explained_variance
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import nn
 
-from sb3_explore.algorithms.actor_critic import ActorCritic, Outputs
-from sb3_explore.algorithms.buffers import BonusColumns
+from sb3_explore.algorithms.ppo_networks import ActorCritic, Outputs
 from sb3_explore.algorithms.recurrent import with_states
 from sb3_explore.core.transitions import take
-from sb3_explore.features.spaces import batches_at_once
+from sb3_explore.experience.rollout import DualRolloutBuffer
+from sb3_explore.features.spaces import batches_at_once, finite_bounds
 from sb3_explore.formulas.losses import clipped_surrogate, value_loss
 from sb3_explore.formulas.returns import normalized_advantages
 
 
-def run_epochs(
-    model: PPO, network: ActorCritic, buffer: BonusColumns, ent_coef: float, value_learning_rate: float | None
-) -> dict[str, float]:
-    """Descend on L = the clipped surrogate loss − ent_coef·entropy + vf_coef·(each critic's squared error).
+class Minibatch(NamedTuple):
+    """:param bonus_returns: None if the rollout had no bonus"""
 
-    :param value_learning_rate: the task critic's, if it is not the policy's
-    :return: SB3's figures under ``train/``, and the bonus critic's
-    """
-    progress = model._current_progress_remaining
-    clip_range = FloatSchedule(model.clip_range)(progress)
-    clip_range_vf = None if model.clip_range_vf is None else FloatSchedule(model.clip_range_vf)(progress)
-    seen: dict[str, list[Any]] = defaultdict(list)  # for the log, with one entry a minibatch
-    is_past_target_kl = False
-    for epoch in range(model.n_epochs):
-        model._n_updates += 1
-        first_of_epoch = len(seen["ratios"])
-        for inputs, old_log_probs, advantages, old_values, returns, bonus_returns in _minibatches(
-            model, network, buffer
-        ):
-            log_probs, entropies, values, bonus_values = network.forward(inputs)
-            ratios = np.exp(log_probs - old_log_probs)
-            of_policy = clipped_surrogate(ratios, advantages, clip_range)
-            of_critic = value_loss(values, returns, model.vf_coef, old_values, clip_range_vf)
-            seen["ratios"].append(ratios)
-            seen["entropies"].append(entropies)
-            seen["policy_gradient_loss"].append(of_policy.value)
-            seen["value_loss"].append(of_critic.value)
-            bonus_gradient = None
-            if bonus_values is not None:
-                # A bonus that came in the middle of the rollout has no returns yet.
-                targets = bonus_values if buffer.bonus_returns is None else bonus_returns
-                bonus_loss, bonus_gradient = value_loss(bonus_values, targets, model.vf_coef)
-                seen["bonus_value_loss"].append(bonus_loss)
-            if is_past_target_kl := model.target_kl is not None and _approx_kl(ratios) > 1.5 * model.target_kl:
-                break
-            of_entropies = -ent_coef / len(ratios)
-            network.backward(Outputs(of_policy.gradient, of_entropies, of_critic.gradient, bonus_gradient))
-            network.step(model.max_grad_norm, value_learning_rate)
-        if is_past_target_kl:
-            if model.verbose >= 1:
-                print(f"Early stopping at step {epoch} due to reaching max kl: {_approx_kl(ratios):.2f}")
-            break
-    metrics = {"clip_range": clip_range, "approx_kl": _approx_kl(np.concatenate(seen["ratios"][first_of_epoch:]))}
-    metrics["clip_fraction"] = float(np.mean(np.abs(np.concatenate(seen.pop("ratios")) - 1) > clip_range))
-    if clip_range_vf is not None:
-        metrics["clip_range_vf"] = clip_range_vf
-    return metrics | _loss_metrics(model, ent_coef, seen) | _fit_metrics(model, buffer)
+    inputs: Any
+    old_log_probs: np.ndarray
+    advantages: np.ndarray
+    old_values: np.ndarray
+    returns: np.ndarray
+    bonus_returns: np.ndarray | None
 
 
-def _minibatches(model: PPO, network: ActorCritic, buffer: BonusColumns) -> Iterator[tuple[Any, ...]]:
-    """Yield one epoch: the inputs, old log-probabilities, advantages, old values, returns and bonus returns."""
-    size = model.batch_size
-    # One large sample, cut into views, costs less than a sample for each minibatch.
-    for data in buffer.get(size * batches_at_once(buffer.observation_space, size)):
-        columns = data.old_log_prob, data.advantages, data.old_values, data.returns
-        log_probs, advantages, values, returns = (column.numpy(force=True) for column in columns)
-        if model.normalize_advantage:
-            advantages = normalized_advantages(advantages, size)
-        bonus_returns = returns if buffer.bonus_returns is None else buffer.bonus_returns.T.take(buffer.sampled_rows)
-        cuts = [slice(start, start + size) for start in range(0, len(returns), size)]
-        observations = with_states(data.observations, buffer.sampled_states())
-        inputs = ([take(x, rows) for rows in cuts] for x in network.encode(observations, data.actions))
-        others = ([x[rows] for rows in cuts] for x in (log_probs, advantages, values, returns, bonus_returns))
-        yield from zip(zip(*inputs, strict=True), *others, strict=True)
+class PPOSettings(NamedTuple):
+    """SB3's keywords, with each schedule at its present value."""
+
+    clip_range: float
+    clip_range_vf: float | None
+    ent_coef: float
+    vf_coef: float
+    target_kl: float | None
+    max_grad_norm: float
+    value_learning_rate: float | None
 
 
-def _loss_metrics(model: PPO, ent_coef: float, seen: dict[str, list[Any]]) -> dict[str, float]:
-    """Return each term's mean over the minibatches, and the whole loss of the last."""
-    entropies = seen.pop("entropies")
-    last = {name: values[-1] for name, values in seen.items()}
-    of_critics = model.vf_coef * (last["value_loss"] + last.get("bonus_value_loss", 0))
-    return {name: float(np.mean(values)) for name, values in seen.items()} | {
-        "entropy_loss": -float(np.concatenate(entropies).mean()),
-        "loss": last["policy_gradient_loss"] - ent_coef * float(entropies[-1].mean()) + of_critics,
-    }
+class PPOMetrics(NamedTuple):
+    """Of one minibatch, before its step. Past ``target_kl``, no step is taken."""
+
+    ratios: np.ndarray
+    entropies: np.ndarray
+    policy_gradient_loss: float
+    value_loss: float
+    bonus_value_loss: float | None
+    is_past_target_kl: bool
 
 
-def _fit_metrics(model: PPO, buffer: BonusColumns) -> dict[str, float]:
-    metrics = {"explained_variance": explained_variance(buffer.values.ravel(), buffer.returns.ravel())}
-    if buffer.bonus_values is not None and buffer.bonus_returns is not None:
-        metrics["bonus_explained_variance"] = explained_variance(
-            buffer.bonus_values.ravel(), buffer.bonus_returns.ravel()
-        )
-    if hasattr(model.policy, "log_std"):
-        metrics["std"] = model.policy.log_std.exp().mean().item()
-    return metrics
+def update_ppo(network: ActorCritic, batch: Minibatch, settings: PPOSettings) -> PPOMetrics:
+    """Descend on L = the clipped surrogate loss − ent_coef·entropy + vf_coef·(each critic's squared error)."""
+    log_probs, entropies, values, bonus_values = network.forward(batch.inputs)
+    ratios = np.exp(log_probs - batch.old_log_probs)
+    policy = clipped_surrogate(ratios, batch.advantages, settings.clip_range)
+    critic = value_loss(values, batch.returns, settings.vf_coef, batch.old_values, settings.clip_range_vf)
+    bonus_loss = grad_bonus_values = None
+    if bonus_values is not None:
+        # A bonus that came in the middle of the rollout has no returns yet.
+        targets = bonus_values if batch.bonus_returns is None else batch.bonus_returns
+        bonus_loss, grad_bonus_values = value_loss(bonus_values, targets, settings.vf_coef)
+    is_past_target_kl = settings.target_kl is not None and approx_kl(ratios) > 1.5 * settings.target_kl
+    if not is_past_target_kl:
+        network.backward(Outputs(policy.gradient, -settings.ent_coef / len(ratios), critic.gradient, grad_bonus_values))
+        network.step(settings.max_grad_norm, settings.value_learning_rate)
+    return PPOMetrics(ratios, entropies, policy.value, critic.value, bonus_loss, is_past_target_kl)
 
 
-def _approx_kl(ratios: np.ndarray) -> float:
+def approx_kl(ratios: np.ndarray) -> float:
     return float(np.mean(ratios - 1 - np.log(ratios)))
+
+
+def summarize_epochs(epochs: Sequence[Sequence[PPOMetrics]], settings: PPOSettings) -> dict[str, float]:
+    """Return SB3's figures under ``train/``: each term's mean, the last epoch's KL and the last minibatch's loss."""
+    ratios, entropies, policy, critic, bonus, _ = zip(*(metrics for epoch in epochs for metrics in epoch), strict=True)
+    of_critics = settings.vf_coef * (critic[-1] + (bonus[-1] or 0))
+    figures = {
+        "clip_range": settings.clip_range,
+        "clip_range_vf": settings.clip_range_vf,
+        "approx_kl": approx_kl(np.concatenate(ratios[-len(epochs[-1]) :])),
+        "clip_fraction": np.mean(np.abs(np.concatenate(ratios) - 1) > settings.clip_range),
+        "policy_gradient_loss": np.mean(policy),
+        "value_loss": np.mean(critic),
+        "bonus_value_loss": None if bonus[-1] is None else np.mean(bonus),
+        "entropy_loss": -np.concatenate(entropies).mean(),
+        "loss": policy[-1] - settings.ent_coef * entropies[-1].mean() + of_critics,
+    }
+    return {name: float(value) for name, value in figures.items() if value is not None}
+
+
+class ActionUnits:
+    """The map from [−1, 1] to a Box's bounds, for a Gaussian policy.
+
+    The policy always acts in the task's units, so it stays a stock one. Only while it trains is its last layer put
+    into the units of [−1, 1], so that an optimiser's step has the same effect whatever the bounds.
+    """
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        space: Any = policy.action_space
+        low, width, is_bounded = finite_bounds(space)
+        has_range = is_bounded & (space.high > space.low).ravel()
+        centre = np.where(has_range, low + width / 2, np.clip(0, space.low, space.high).ravel())
+        # Some forms of gSDE have no log_std for each action, and their actions can only be shifted.
+        has_own_std = policy.log_std.shape[-1] == len(low) and not getattr(policy.action_dist, "use_expln", False)
+        half_width = np.where(has_range & has_own_std, width / 2, 1)
+        self.centre, self.half_width = (th.tensor(np.float32(x), device=policy.device) for x in (centre, half_width))
+        head: Any = policy.action_net
+        #: Each parameter, with its factor and its shift.
+        self._maps: list[Any] = [(head.weight, self.half_width[:, None], 0), (head.bias, self.half_width, self.centre)]
+        self._maps += [(policy.log_std, 1, self.half_width.log())] if has_own_std else []
+
+    @classmethod
+    def of(cls, policy: ActorCriticPolicy) -> "ActionUnits | None":
+        """Return None if the policy needs no such map, or is not one that it suits."""
+        head, is_gaussian = getattr(policy, "action_net", None), hasattr(policy, "log_std") and not policy.squash_output
+        if not (isinstance(policy.action_space, spaces.Box) and is_gaussian):
+            return None
+        if not isinstance(head, nn.Linear) or head.bias is None:
+            return None
+        units = cls(policy)
+        return units if units.centre.any() or (units.half_width != 1).any() else None
+
+    def stretch_policy(self) -> None:
+        """Have a new policy, which was made for [−1, 1], cover the bounds."""
+        for parameter, factor, shift in self._maps:
+            parameter.data.mul_(factor).add_(shift)
+
+    @contextmanager
+    def unit_policy(self) -> Iterator[None]:
+        """Have the policy act in [−1, 1] meanwhile. Only what it learns is mapped back, so no rounding builds up."""
+        before = [parameter.data.clone() for parameter, _, _ in self._maps]
+        starts = [parameter.data.sub_(shift).div_(factor).clone() for parameter, factor, shift in self._maps]
+        try:
+            yield
+        finally:
+            for (parameter, factor, _), start, own in zip(self._maps, starts, before, strict=True):
+                parameter.data.sub_(start).mul_(factor).add_(own)
+
+    def unit_actions(self, actions: th.Tensor, log_probs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        return (actions - self.centre) / self.half_width, log_probs + self.half_width.log().sum()
+
+
+def minibatches(
+    buffer: DualRolloutBuffer, network: ActorCritic, size: int, normalizes: bool, units: ActionUnits | None
+) -> Iterator[Minibatch]:
+    """Yield one epoch. One large sample, cut into views, costs less than a sample for each minibatch."""
+    for data in buffer.get(size * batches_at_once(buffer.observation_space, size)):
+        actions, old_log_probs = data.actions, data.old_log_prob
+        if units is not None:
+            actions, old_log_probs = units.unit_actions(actions, old_log_probs)
+        tensors = old_log_probs, data.advantages, data.old_values, data.returns
+        log_probs, advantages, values, returns = (tensor.numpy(force=True) for tensor in tensors)
+        advantages = normalized_advantages(advantages, size) if normalizes else advantages
+        columns = buffer.sampled_columns("states", "bonus_returns")
+        cuts = [slice(start, start + size) for start in range(0, len(returns), size)]
+        encoded = network.encode(with_states(data.observations, columns.get("states")), actions)
+        inputs = zip(*([take(x, rows) for rows in cuts] for x in encoded), strict=True)
+        others = log_probs, advantages, values, returns, columns.get("bonus_returns")
+        yield from map(Minibatch, inputs, *([None if x is None else x[rows] for rows in cuts] for x in others))

@@ -10,15 +10,27 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_explore.attach import patches, replay, saving
-from sb3_explore.attach.critic import shrink_critic
-from sb3_explore.attach.recorder import taken_actions
-from sb3_explore.attach.reward import BonusCoef, IntrinsicReward, Progress
+from sb3_explore.attach import saving
+from sb3_explore.attach.reward import (
+    DEVIATION_BEFORE_REWARD,
+    BonusCoef,
+    IntrinsicReward,
+    Rewards,
+    Scores,
+    Weighting,
+    check_coefs,
+)
+from sb3_explore.attach.scale import RecentRewards, clipped
 from sb3_explore.bonuses.names import BonusLike, make_bonus
 from sb3_explore.core import Bonus
 from sb3_explore.errors import UsageError
+from sb3_explore.experience import patches
+from sb3_explore.experience.recorder import taken_actions
+from sb3_explore.experience.replay import draws_uniformly, end_windows
+from sb3_explore.experience.sampler import Sampler, discounts_of
 from sb3_explore.features.spaces import batches_at_once
 from sb3_explore.formulas.returns import discounted_sum
+from sb3_explore.networks.modules import rescale
 
 
 class BonusCallback(BaseCallback):
@@ -44,10 +56,13 @@ class BonusCallback(BaseCallback):
         verbose: int = 0,
     ) -> None:
         super().__init__(verbose)
-        self.intrinsic_reward = IntrinsicReward(make_bonus(bonus, bonus_kwargs), bonus_coef, reward_coef)
+        check_coefs(bonus_coef, reward_coef)
+        self.bonus_coef, self.reward_coef = bonus_coef, reward_coef
+        self.intrinsic_reward = IntrinsicReward(make_bonus(bonus, bonus_kwargs))
         self._learn_locals: dict[str, Any] | None = None
         self._rewards: list[np.ndarray] = []
-        self._samples: list[Any] = []
+        self._recent_rewards = RecentRewards()
+        self._sampler: Sampler | None = None
 
     @property
     def bonus(self) -> Bonus:
@@ -59,9 +74,10 @@ class BonusCallback(BaseCallback):
             raise UsageError(f"{type(model).__name__} takes its bonus as bonus=, not through a BonusCallback.")
         if not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm):
             raise UsageError(f"{type(model).__name__} has no rollout or replay buffer to add a bonus to.")
-        self._buffer = getattr(model, "replay_buffer", None)
-        patches.restore_sample(self._buffer)
-        saving.connect(model, self.intrinsic_reward)
+        buffer = getattr(model, "replay_buffer", None)
+        self._sampler = None if buffer is None else Sampler(buffer)
+        patches.restore_sample(buffer)
+        self.bonus_coef = saving.connect(model, self.intrinsic_reward, self.bonus_coef)
 
     def _init_callback(self) -> None:
         self.connect(self.model)
@@ -73,23 +89,24 @@ class BonusCallback(BaseCallback):
             raise UsageError("A model takes one BonusCallback at a time. To combine two bonuses, pass first * second.")
         self._learn_locals = self.locals
         reward.start(self.training_env, self.model._last_obs, was_reset)
-        if self._buffer is not None and reward.recorder is not None:
-            replay.end_windows(self._buffer, reward.recorder.observations, was_reset)
+        if self._sampler is not None and reward.recorder is not None:
+            end_windows(self._sampler.buffer, reward.recorder.observations, was_reset)
 
     def _on_rollout_start(self) -> None:
         # SB3 ends a rollout before it trains on it, and replay must get its rewards before the bonus learns.
-        self._finish_training(at_once=self._buffer is None)
-        self._rewards = []
-        if self._buffer is not None:
-            self._buffer = self.model.replay_buffer
-            self.intrinsic_reward.follow(self._buffer)
+        self._finish_training(at_once=self._sampler is None)
+        if self._sampler is None:
+            self._rewards = []
+            self.intrinsic_reward.use_rollout(self.model.rollout_buffer)
         else:
-            self.intrinsic_reward.follow_rollout(self.model.rollout_buffer)
+            if self._sampler.buffer is not self.model.replay_buffer:
+                self._sampler = Sampler(self.model.replay_buffer)
+            self.intrinsic_reward.use_replay(self._sampler.buffer)
 
     def _on_step(self) -> bool:
         seen, reward = self.locals, self.intrinsic_reward
         reward.record(taken_actions(seen), seen["new_obs"], seen["rewards"], seen["dones"], seen["infos"])
-        if self._buffer is None:
+        if self._sampler is None:
             # A copy, since SB3 goes on to add the time-limit bootstrap to this array.
             self._rewards.append(seen["rewards"].astype(np.float64))
         else:
@@ -97,12 +114,12 @@ class BonusCallback(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
-        if self._buffer is None:
+        if self._sampler is None:
             self._add_to_rollout()
-            self.intrinsic_reward.update(at_once=True)
+            self.intrinsic_reward.update_bonus(at_once=True)
         else:
-            self._samples = []
-            self._steps_left = self.model.gradient_steps if replay.draws_uniformly(self._buffer) else 1
+            self._sampler.drop_batches()
+            self._steps_left = self.model.gradient_steps if draws_uniformly(self._sampler.buffer) else 1
             patches.ReplacedSample(self.model, self._sample)
 
     def _on_training_end(self) -> None:
@@ -111,21 +128,30 @@ class BonusCallback(BaseCallback):
         self._learn_locals = None
 
     def _finish_training(self, at_once: bool) -> None:
-        patches.restore_sample(self._buffer)
-        self.intrinsic_reward.update(at_once)
+        if self._sampler is not None:
+            patches.restore_sample(self._sampler.buffer)
+        self.intrinsic_reward.update_bonus(at_once)
         self.intrinsic_reward.log(self.logger)
+
+    def _weigh(self, rewards: np.ndarray, ordinary: np.ndarray, discounts: np.ndarray, scores: Scores) -> Rewards:
+        """:param ordinary: the task's ``rewards`` with any outliers clipped"""
+        reward, weighting = self.intrinsic_reward, Weighting.of(self.model, self.bonus_coef)
+        reward.update_scale(self.reward_coef * ordinary, discounts, scores, weighting)
+        reward.report(scores, streams := reward.weigh(self.reward_coef * rewards, scores, weighting), weighting)
+        return streams
 
     def _add_to_rollout(self) -> None:
         model, reward, rewards = self.model, self.intrinsic_reward, np.array(self._rewards)
         buffer, task = model.rollout_buffer, reward.scale.task
         dones = np.vstack([buffer.episode_starts[1:], self.locals["dones"]])
-        had_no_reward = task.rows > 0 and not task.rr
+        had_no_reward, discounts = task.rows > 0 and not task.rr, reward.rollout_discounts(model.gamma)
         model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)  # as SB3 is about to
-        streams = reward.compute_rollout(rewards, Progress.of(model))
-        if had_no_reward and 0 < task.deviation < reward.flat_deviation:
-            shrink_critic(model, task.deviation / reward.flat_deviation, rewards, dones)
+        ordinary = self._recent_rewards.without_outliers(rewards, discounts)
+        streams = self._weigh(rewards, ordinary, discounts, reward.score_rollout())
+        if had_no_reward and 0 < task.deviation < DEVIATION_BEFORE_REWARD:
+            _shrink_critic(model, task.deviation / DEVIATION_BEFORE_REWARD, rewards, dones)
         # SB3 has already run GAE. GAE is linear, so what is added to the rewards can be summed on its own.
-        added = streams.extrinsic - rewards + streams.intrinsic
+        added = streams.task - rewards + streams.intrinsic
         credit = discounted_sum(added, dones, buffer.gamma * buffer.gae_lambda)
         buffer.rewards += added
         buffer.advantages += credit
@@ -134,19 +160,41 @@ class BonusCallback(BaseCallback):
 
     def _sample(self, batch_size: int, env: VecNormalize | None) -> Any:
         """Return a sample of the buffer, with reward_coef·r + bonus_coef·ξ in place of r."""
-        if not self._samples or self._samples[0].rewards.shape[0] != batch_size:
-            # The bonus stands still while the model trains, and scoring many batches costs little more than one.
-            count = max(min(self._steps_left, batches_at_once(self.model.observation_space, batch_size)), 1)
-            buffer = self.model.replay_buffer
-            samples, windows = replay.sample_with_windows(buffer, batch_size, env, count)
-            task = np.array([sample.rewards.numpy(force=True) for sample in samples])
-            discounts = np.concatenate([replay.discounts_of(sample, self.model.gamma) for sample in samples])
-            progress = Progress.of(self.model)
-            streams = self.intrinsic_reward.compute_replay(buffer, windows, task.ravel(), discounts, progress)
-            totals = (streams.extrinsic + streams.intrinsic).astype(np.float32).reshape(task.shape)
-            self._samples = [
-                sample._replace(rewards=th.as_tensor(rewards, device=sample.rewards.device))
-                for sample, rewards in zip(samples, totals, strict=True)
-            ]
+        assert self._sampler is not None
+        sample = self._sampler.next_batch(batch_size, self._prepare, self._sampler, batch_size, env)
         self._steps_left -= 1
-        return self._samples.pop(0)
+        return sample
+
+    def _prepare(self, sampler: Sampler, batch_size: int, env: VecNormalize | None) -> list[Any]:
+        # The bonus stands still while the model trains, and scoring many batches costs little more than one.
+        count = max(min(self._steps_left, batches_at_once(self.model.observation_space, batch_size)), 1)
+        samples, windows = sampler.draw_own(batch_size, count, env)
+        assert windows is not None
+        task = np.array([sample.rewards.numpy(force=True) for sample in samples])
+        discounts = np.concatenate([discounts_of(sample, self.model.gamma) for sample in samples])
+        ordinary = clipped(task, sampler.reward_limit(env)) if self.bonus_coef is None else task
+        scores = self.intrinsic_reward.score_replay(sampler.buffer, windows)
+        streams = self._weigh(task, ordinary, sampler.centring_discounts(discounts), scores)
+        totals = (streams.task + streams.intrinsic).astype(np.float32)
+        return [
+            sample._replace(rewards=th.as_tensor(rewards, device=sample.rewards.device))
+            for sample, rewards in zip(samples, totals, strict=True)
+        ]
+
+
+def _shrink_critic(model: Any, factor: float, rewards: np.ndarray, dones: np.ndarray) -> None:
+    """Multiply the critic by ``factor``, and with it the critic's part in the rollout that GAE has just run on.
+
+    The automatic scale falls at the task's first reward. A critic that had learned larger bonuses would then give
+    reaching the goal a negative advantage.
+
+    :param rewards: those of the rollout without the time limits' bootstrap, as [steps, environments]
+    """
+    if not rescale(model.policy.value_net, factor):
+        return
+    buffer = model.rollout_buffer
+    earned = discounted_sum(rewards, dones, buffer.gamma * buffer.gae_lambda)
+    buffer.values *= factor
+    buffer.rewards[:] = rewards + factor * (buffer.rewards - rewards)
+    buffer.advantages[:] = earned + factor * (buffer.advantages - earned)
+    buffer.returns[:] = buffer.advantages + buffer.values

@@ -5,28 +5,28 @@ from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_explore.attach import replay
-from sb3_explore.attach.notes import ReplayNotes
-from sb3_explore.attach.recorder import Recorder
-from sb3_explore.attach.return_scale import ReturnScale
-from sb3_explore.attach.rollout_steps import RolloutSteps, in_rollout, whole
-from sb3_explore.attach.scale import FIRST_WEIGHT_IN_TASK_UNITS, AutoScale
+from sb3_explore.attach.scale import (
+    FIRST_WEIGHT,
+    FIRST_WEIGHT_IN_TASK_UNITS,
+    AutoScale,
+    ReturnScale,
+    standard_deviation,
+)
 from sb3_explore.core import Bonus, Observations, Transitions
 from sb3_explore.errors import UsageError, check_number, require_finite_rewards
-from sb3_explore.features.spaces import flat_size
+from sb3_explore.experience.recorder import Recorder
+from sb3_explore.experience.replay import ReplayNotes, stored_steps
+from sb3_explore.experience.sampler import Windows
 
 #: A number, a schedule of the remaining progress, or None for the automatic scale.
 BonusCoef: TypeAlias = float | Schedule | None
 
-# A rollout of pictures is kept in parts of about this many values, so that it is never copied whole.
-_VALUES_IN_A_PART = 2**21
-# What a reward of 1 in every 2,500 steps has.
-_DEVIATION_BEFORE_REWARD = 0.02
+#: Stands in for the deviation of a task's own rewards while they are flat. A reward of 1 in every 2,500 steps has it.
+DEVIATION_BEFORE_REWARD = 0.02
 
 
 def check_coefs(bonus_coef: BonusCoef, reward_coef: float) -> None:
@@ -35,274 +35,243 @@ def check_coefs(bonus_coef: BonusCoef, reward_coef: float) -> None:
     check_number("reward_coef", reward_coef, 0)
 
 
-class Rewards(NamedTuple):
-    """The two streams that a learner trains on: reward_coef·r from the task, and bonus_coef·ξ from the bonus."""
+class Weighting(NamedTuple):
+    """The learner's settings that weigh its bonus, as they are now.
 
-    extrinsic: np.ndarray
-    intrinsic: np.ndarray
-
-
-class Progress(NamedTuple):
-    """How far a call of ``learn`` has come.
-
-    :param remaining: as SB3 gives it to a schedule
-    :param steps_left: None if the call is not known, as to a wrapper
+    :param bonus_coef: None for the automatic scale
+    :param steps_left: in this call of ``learn``; None if that is not known, as to a wrapper
+    :param standard_gamma: the learner's discount, if it standardises the task's rewards
+    :param return_gamma: if set, the scores are divided by the deviation of their sums with this discount
     """
 
-    remaining: float = 1.0
+    bonus_coef: float | None
     steps_left: float | None = None
+    standard_gamma: float | None = None
+    return_gamma: float | None = None
 
     @classmethod
-    def of(cls, model: BaseAlgorithm) -> "Progress":
+    def of(cls, model: Any, bonus_coef: BonusCoef, return_gamma: float | None = None) -> "Weighting":
         # The last rollout can overshoot the budget, which would take a linear schedule below zero.
         remaining = max(model._current_progress_remaining, 0)
+        if callable(bonus_coef):
+            bonus_coef = check_number("The value of bonus_coef's schedule", bonus_coef(remaining))
         # From the share, since a run's budget may be in episodes.
-        return cls(remaining, model.num_timesteps * remaining / (1 - remaining) if remaining < 1 else math.inf)
+        steps_left = model.num_timesteps * remaining / (1 - remaining) if remaining < 1 else math.inf
+        standard_gamma = model.gamma if getattr(model, "normalize_reward", False) else None
+        return cls(bonus_coef, steps_left, standard_gamma, return_gamma)
 
 
-_UNKNOWN = Progress()
+class Scores(NamedTuple):
+    """ξ for some rows.
+
+    :param sums: for each row, the discounted sum over its steps
+    :param lengths: the discounted number of those steps; None where each row is one step
+    """
+
+    of_steps: np.ndarray
+    sums: np.ndarray
+    lengths: np.ndarray | None = None
+
+
+class Rewards(NamedTuple):
+    """What a learner trains on: ``task`` + ``weight``·``bonus``. A critic of the bonus's own learns ``bonus`` alone.
+
+    :param coef: what the scores were multiplied by, in all
+    """
+
+    task: np.ndarray
+    bonus: np.ndarray
+    weight: float
+    coef: float
+
+    @property
+    def intrinsic(self) -> np.ndarray:
+        return self.bonus if self.weight == 1 else self.weight * self.bonus
 
 
 class IntrinsicReward:
-    """Joins a bonus to a learner. The callback, the wrappers and our algorithms each hold one.
+    """A bonus with its scale, and the recorder that feeds it. The callback, the wrappers and our algorithms hold one.
 
-    Its holder calls :meth:`start` once, and then for each rollout :meth:`record` after each step,
-    :meth:`compute_rollout` or :meth:`compute_replay` for the rewards, and :meth:`update` once they have been used.
+    The holder owns the settings. It calls :meth:`start` once and :meth:`record` at each step. For each batch it then
+    calls :meth:`score_rollout` or :meth:`score_replay`, :meth:`update_scale` and :meth:`weigh`. Once the rewards have
+    been used, it calls :meth:`update_bonus`. Scoring and weighing change nothing.
     """
 
-    def __init__(self, bonus: Bonus, bonus_coef: BonusCoef = None, reward_coef: float = 1.0) -> None:
-        check_coefs(bonus_coef, reward_coef)
-        self.bonus, self.bonus_coef, self.reward_coef = bonus, bonus_coef, reward_coef
-        self.scale = AutoScale()
-        #: The learner's discount.
-        self.gamma = 0.99
-        self.first_weight = FIRST_WEIGHT_IN_TASK_UNITS
-        #: Stands in for the deviation of the task's rewards while they are flat.
-        self.flat_deviation = _DEVIATION_BEFORE_REWARD
-        #: The latest intrinsic rewards are ``weight`` times these. A critic of the bonus's own learns them.
-        self.unweighted, self.weight = np.zeros(0), 1.0
-        #: If set, a rollout's scores are divided by the deviation of their sums with this discount.
-        self.return_gamma: float | None = None
-        self.return_scale = ReturnScale()
-        #: While false, steps are scored, but neither the bonus nor the scale changes.
-        self.training = True
-        #: What the latest scores were multiplied by.
-        self.coef: float | None = None
+    def __init__(self, bonus: Bonus) -> None:
+        self.bonus = bonus
+        self.scale, self.return_scale = AutoScale(), ReturnScale()
         self.recorder: Recorder | None = None
         self._notes: ReplayNotes | None = None
-        self._replay_rows: list[int] = []  # of the steps that the recorder holds
-        self._parts: list[Transitions | RolloutSteps] = []  # the steps that the bonus has yet to learn from
-        self._rollout: RolloutBuffer | None = None
-        self._parts_checked = self._steps_checked = 0  # against that buffer
-        self._rows = self._rows_in_a_part = 0
+        self._unscaled_rows = 0  # recorded since the scale last moved
         self._is_holding_back = False
-        self._terminated_rows: list[int] = []  # among those steps
-        self._unscored_steps = 0
-        self._scores = np.zeros(0)
-        self._compared: Rewards | None = None
+        self._reported: tuple[Scores, Rewards, Weighting] | None = None
 
     def start(self, env: VecEnv | gym.Env, observations: Observations, was_reset: bool = True) -> None:
         """Begin to record ``env``, which has just given ``observations``. Episodes that go on keep their memory."""
-        self.update(at_once=True)  # with steps that an exception left behind
+        self.update_bonus(at_once=True)  # with steps that an exception left behind
         self.stop()
         if was_reset or self.recorder is None or not self.recorder.continues_episode(env, observations):  # type: ignore[arg-type]
             memory = self.bonus.make_memory(env.num_envs if isinstance(env, VecEnv) else 1)
             self.recorder = Recorder(env, observations, memory)
         self.recorder.listeners.clear()
-        self.recorder.open()
+        self.recorder.open(is_shared=True)
+        self.recorder.notes = self._notes = None
         self.scale.is_new_call = True
-        self._rows_in_a_part = max(_VALUES_IN_A_PART // flat_size(self.bonus.observation_space), 1)
-        self._notes = None
 
     def stop(self) -> None:
         """Undo whatever recording changed on the environment."""
         if self.recorder is not None:
             self.recorder.close()
 
-    def follow(self, buffer: ReplayBuffer) -> None:
-        """Keep notes on this replay buffer, in which the recorded steps are stored."""
+    def use_replay(self, buffer: ReplayBuffer) -> ReplayNotes:
+        """Keep notes on this buffer, in which the recorded steps are stored."""
         if self._notes is None or self._notes.buffer is not buffer:
             self.flush()
             is_normalized = self.recorder is not None and self.recorder.normalizer is not None
             self._notes = ReplayNotes(buffer, self.bonus, is_normalized)
+            if self.recorder is not None:
+                self.recorder.notes = self._notes
+        return self._notes
 
-    def follow_rollout(self, buffer: RolloutBuffer) -> None:
-        """Share observations with this empty buffer, in which the steps up to the next :meth:`update` are stored."""
-        self._rollout = None if self._rows else buffer
-        self._parts_checked = self._steps_checked = 0
-
-    def _share_observations(self, buffer: RolloutBuffer) -> None:
-        for index in range(self._parts_checked, len(self._parts)):
-            end = self._steps_checked + len(steps := whole(self._parts[index])) // buffer.n_envs
-            if end >= buffer.pos:
-                return
-            self._parts[index] = in_rollout(steps, buffer, self._steps_checked) or steps
-            self._parts_checked, self._steps_checked = index + 1, end
+    def use_rollout(self, buffer: RolloutBuffer) -> None:
+        """Share observations with this empty buffer, which stores the steps up to the next :meth:`update_bonus`."""
+        assert self.recorder is not None
+        self.recorder.new_steps.rollout = None if self.recorder.new_rows else buffer
 
     def record(
         self, actions: np.ndarray, new_obs: Observations, rewards: np.ndarray, dones: np.ndarray, infos: Any
     ) -> None:
         """Note the step that the environments have just taken. Call it before that step goes into replay."""
-        recorder, values, ends = self.recorder, rewards.tolist(), dones.tolist()
-        assert recorder is not None
-        require_finite_rewards(sum(values))
-        waiting = recorder.record(actions, new_obs, ends, infos)
-        if self._notes is not None:
-            self._replay_rows.append(self._notes.buffer.pos)
-        if True in ends and self._notes is None:
-            ended = (env for env, end in enumerate(ends) if end and not infos[env].get("TimeLimit.truncated", False))
-            self._terminated_rows += [self._rows + env for env in ended]
-        self._rows += len(values)
-        self._unscored_steps += len(values)
-        if waiting * len(values) >= self._rows_in_a_part:
-            self.flush()
-            if self._rollout is not None:
-                self._share_observations(self._rollout)
+        if not math.isfinite(total := sum(rewards.tolist())):
+            require_finite_rewards(total)
+        self.recorder.record(actions, new_obs, dones.tolist(), infos)  # type: ignore[union-attr]
+        self._unscaled_rows += len(rewards)
 
     def flush(self) -> None:
-        """Work out the episodic factors of the steps recorded so far, and bring replay's notes up to date."""
-        if self.recorder is not None and len(self.recorder):
-            recorded = self.recorder.take()
-            self._parts.append(recorded.steps)
-            if self._notes is not None:
-                self._notes.add(self._replay_rows, recorded)
-                self._replay_rows = []
+        if self.recorder is not None:
+            self.recorder.flush()
 
-    def compute_rollout(self, rewards: np.ndarray, progress: Progress = _UNKNOWN) -> Rewards:
-        """Return the streams of the steps recorded since the last update, in the shape of the task's ``rewards``."""
-        self.flush()
-        parts = [self._score(whole(part)) for part in self._parts]
+    def rollout_discounts(self, gamma: float) -> np.ndarray:
+        """Return γ for each step since the last :meth:`update_bonus`, and 0 for one that terminates."""
+        assert self.recorder is not None
+        discounts = np.full(self.recorder.new_rows, gamma)
+        if terminated := self.recorder.new_steps.terminated:
+            discounts[terminated] = 0
+        return discounts
+
+    def score_rollout(self) -> Scores:
+        """Score the steps since the last :meth:`update_bonus`."""
+        assert self.recorder is not None
+        self.recorder.flush()
+        parts = list(map(self._score, self.recorder.new_steps))
         scores = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        if self.return_gamma is not None and self.bonus_coef is not None:
-            scores = scores / self.return_scale.update(scores.reshape(rewards.shape), self.return_gamma)
-        discounts = np.full(len(scores), self.gamma)
-        if self._terminated_rows:
-            discounts[self._terminated_rows] = 0
-        return self._scaled(rewards, discounts, scores, None, progress)
+        return Scores(scores, scores)
 
-    def compute_replay(
-        self,
-        buffer: ReplayBuffer,
-        windows: replay.Windows,
-        rewards: np.ndarray,
-        discounts: np.ndarray,
-        progress: Progress,
-    ) -> Rewards:
-        """Return the streams of sampled rows, with the bonus as it is now.
-
-        :param rewards: the task's, for each row
-        :param discounts: γⁿ after a row's n steps, and 0 where it terminates
-        """
-        self.follow(buffer)
-        if self._replay_rows:
-            first, last = self._replay_rows[0], self._replay_rows[-1]
-            span = max((last - first) % buffer.buffer_size + 1, len(self._replay_rows))
-            ages = (windows.places - first * buffer.n_envs) % buffer.rewards.size
-            if ages[ages.argmin()] < span * buffer.n_envs:
-                self.flush()
-        scores = self._score(replay.stored_steps(buffer, windows.places))
-        return self._scaled(rewards, replay.discounts_to_centre_by(buffer, discounts), scores, windows, progress)
+    def score_replay(self, buffer: ReplayBuffer, windows: Windows) -> Scores:
+        """Score sampled rows, with the bonus as it is now."""
+        if self.use_replay(buffer).lacks(windows.indices):
+            self.flush()
+        scores = self._score(stored_steps(buffer, windows.indices))
+        return Scores(scores, windows.sums(scores), None if windows.weights is None else windows.weights.sum(axis=1))
 
     def _score(self, steps: Transitions) -> np.ndarray:
         scores = np.asarray(self.bonus.score(steps), dtype=np.float64)
         if scores.shape != (len(steps),):
             name = type(self.bonus).__name__
             raise UsageError(f"{name}.score must give one number a row, shape ({len(steps)},), not {scores.shape}.")
-        return scores
-
-    def _scaled(
-        self,
-        rewards: np.ndarray,
-        discounts: np.ndarray,
-        scores: np.ndarray,
-        windows: replay.Windows | None,
-        progress: Progress,
-    ) -> Rewards:
-        size = sum(map(abs, scores.tolist())) if len(scores) <= 32 else float(np.abs(scores).sum())
-        if not math.isfinite(size):
+        if not math.isfinite(sum(map(abs, scores.tolist())) if len(scores) <= 32 else float(np.abs(scores).sum())):
             raise FloatingPointError(
                 f"The bonus {type(self.bonus).__name__} gave a score that is NaN or infinite. "
                 "If the observations are finite and it has networks, lower its learning_rate."
             )
-        extrinsic = rewards if self.reward_coef == 1 else self.reward_coef * rewards
-        sums = scores if windows is None else replay.window_sums(windows, scores)
-        if self.bonus_coef is None:
-            lengths = np.ones(len(sums)) if windows is None or windows.weights is None else windows.weights.sum(axis=1)
-            scale = self.scale
-            if self.training:
-                scale.see(extrinsic.astype(np.float64).ravel(), discounts.astype(np.float64), sums, lengths)
-                scale.advance(self._unscored_steps, progress.steps_left, self.first_weight)
-            gain = scale.scores.gain(scale.task.deviation or self.flat_deviation)
-            self.coef, self.weight = scale.weight * gain, scale.weight
-            unweighted = gain * (sums - scale.scores.value * lengths)
-        else:
-            self.coef = self._given_coef(self.bonus_coef, progress)
-            self.weight, unweighted = 1.0, self.coef * sums
-        self._scores, self._unscored_steps, self.unweighted = scores, 0, unweighted.reshape(rewards.shape)
-        self._compared = Rewards(extrinsic, self.unweighted if self.weight == 1 else self.weight * self.unweighted)
-        return self._compared
+        return scores
 
-    @staticmethod
-    def _given_coef(given: float | Schedule, progress: Progress) -> float:
-        if callable(given):
-            return check_number("The value of bonus_coef's schedule", given(progress.remaining))
-        return given
+    def update_scale(self, task: np.ndarray, discounts: np.ndarray, scores: Scores, weighting: Weighting) -> None:
+        """Take in rows that the learner is about to train on.
+
+        :param task: their rewards as the learner gets them, but with any outliers clipped
+        :param discounts: γⁿ after a row's n steps, and 0 where it terminates
+        """
+        if weighting.bonus_coef is None:
+            self.scale.see(
+                task, discounts, scores.sums, np.ones(task.size) if scores.lengths is None else scores.lengths
+            )
+            first_weight = FIRST_WEIGHT_IN_TASK_UNITS if weighting.standard_gamma is None else FIRST_WEIGHT
+            self.scale.advance(self._unscaled_rows, weighting.steps_left, first_weight)
+        elif weighting.return_gamma is not None:
+            self.return_scale.update(scores.sums.reshape(task.shape), weighting.return_gamma)
+        self._unscaled_rows = 0
+
+    def weigh(self, task: np.ndarray, scores: Scores, weighting: Weighting) -> Rewards:
+        """Return both streams, in the shape of the ``task``'s rewards."""
+        if (coef := weighting.bonus_coef) is not None:
+            return Rewards(task, (coef / self._divisor(weighting) * scores.sums).reshape(task.shape), 1.0, coef)
+        scale, gamma = self.scale, weighting.standard_gamma
+        flat_deviation = DEVIATION_BEFORE_REWARD if gamma is None else standard_deviation(gamma)
+        gain = scale.scores.gain(scale.task.deviation or flat_deviation)
+        centred = scores.sums - (scale.scores.value if scores.lengths is None else scale.scores.value * scores.lengths)
+        return Rewards(task, (gain * centred).reshape(task.shape), scale.weight, scale.weight * gain)
+
+    def _divisor(self, weighting: Weighting) -> float:
+        is_divided = weighting.return_gamma is not None and weighting.bonus_coef is not None
+        return self.return_scale.deviation if is_divided else 1.0
 
     @property
     def steps_until_update(self) -> int:
-        """How many more steps must be recorded before :meth:`update` changes any score."""
-        return self.bonus.steps_until_change - self._rows
+        """How many more steps must be recorded before :meth:`update_bonus` changes any score."""
+        return self.bonus.steps_until_change - (0 if self.recorder is None else self.recorder.new_rows)
 
-    def update(self, at_once: bool = False) -> None:
+    def update_bonus(self, at_once: bool = False) -> None:
         """Have the bonus learn from the recorded steps.
 
         :param at_once: do not hold steps back, even if they are too few to change any score
         """
         self._is_holding_back = not at_once and self.steps_until_update > 0
-        if self._is_holding_back or not self._rows:
-            return
-        self.flush()
-        parts, is_small = map(whole, self._parts), self._rows <= self._rows_in_a_part
-        self._parts, self._terminated_rows, self._rows, self._rollout = [], [], 0, None
-        if self.training:
-            for part in [Transitions.concatenate(list(parts))] if is_small else parts:
-                self.bonus.update(part)
+        if not self._is_holding_back and self.recorder is not None:
+            for steps in self.recorder.take_new_steps():
+                self.bonus.update(steps)
+
+    def drop_steps(self) -> None:
+        """Forget the recorded steps, so that neither the bonus nor the scale ever sees them."""
+        assert self.recorder is not None
+        self.recorder.take_new_steps()
+        self._unscaled_rows = 0
 
     def prepare_to_save(self) -> None:
-        """Give the bonus the steps that :meth:`update` held back, and replay its notes, so that both can be saved."""
+        """Give the bonus the steps that were held back, and replay its notes, so that both can be saved."""
         self.flush()
         if self._is_holding_back and self.steps_until_update > 0:
-            self.update(at_once=True)
+            self.update_bonus(at_once=True)
 
-    def weigh_advantages(self, of_task: np.ndarray, of_bonus: np.ndarray) -> np.ndarray:
-        """Return what a learner adds to the task's advantages, given those of the ``unweighted`` rewards."""
-        if self.bonus_coef is None:
-            of_bonus = self.scale.weigh_advantages(of_task, of_bonus)
-        self._compared = Rewards(of_task.copy(), of_bonus)
-        return of_bonus
+    def report(self, scores: Scores, rewards: Rewards, weighting: Weighting) -> None:
+        """Keep the latest batch for :meth:`metrics`."""
+        self._reported = scores, rewards, weighting
+
+    @property
+    def coef(self) -> float | None:
+        """What the latest scores were multiplied by."""
+        return None if self._reported is None else self._reported[1].coef
+
+    @property
+    def weight(self) -> float:
+        """The automatic scale's weight in the latest batch, and otherwise 1."""
+        return self.scale.weight if self._reported is not None and self._reported[2].bonus_coef is None else 1.0
 
     def metrics(self) -> dict[str, float]:
         """Return the figures that are logged under ``bonus/``."""
-        if self.coef is None or self._compared is None:
+        if self._reported is None:
             return self.bonus.metrics()
-        mean = float(self._scores.sum()) / len(self._scores)
-        task, bonus = (float(np.abs(stream).sum()) for stream in self._compared)
+        scores, rewards, weighting = self._reported
+        mean = float(scores.of_steps.sum()) / len(scores.of_steps) / self._divisor(weighting)
+        task, bonus = float(np.abs(rewards.task).sum()), rewards.weight * float(np.abs(rewards.bonus).sum())
         share = bonus / (bonus + task) if bonus else 0.0
-        own = {"coef": self.coef, "score_mean": mean, "reward_mean": self.coef * mean, "share": share}
-        return own | ({"weight": self.weight} if self.bonus_coef is None else {}) | self.bonus.metrics()
+        own = {"coef": rewards.coef, "score_mean": mean, "reward_mean": rewards.coef * mean, "share": share}
+        return own | ({"weight": self.weight} if weighting.bonus_coef is None else {}) | self.bonus.metrics()
 
     def log(self, logger: Any) -> None:
         for name, value in self.metrics().items():
             logger.record(f"bonus/{name}", value)
 
-    def state_dict(self) -> dict[str, Any]:
-        given = self.coef if callable(self.bonus_coef) else self.bonus_coef
-        return {"scale": self.scale.state_dict(), "given_coef": given, "return_scale": self.return_scale.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scale = AutoScale.from_state_dict(state["scale"])
-        if "return_scale" in state:
-            self.return_scale = ReturnScale.from_state_dict(state["return_scale"])
-        # The automatic scale would make a bonus that has faded large again.
-        if self.bonus_coef is None:
-            self.bonus_coef = state["given_coef"]
+    def is_logged(self, logger: Any) -> bool:
+        """Tell whether the logger still holds the figures, which each of its dumps clears."""
+        return self._reported is None or "bonus/coef" in logger.name_to_value

@@ -1,4 +1,4 @@
-"""The weight of the bonus when no ``bonus_coef`` is given. docs/scale.md explains the rule and its constants."""
+"""The units of rewards, and the weight of the bonus when no ``bonus_coef`` is given. docs/scale.md has the rule."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sb3_explore.attach.standardizing import LONGEST_HORIZON, RewardMoments
+from sb3_explore.features.moments import Moments
+from sb3_explore.formulas.returns import outlier_limit
 
 #: The bonus's deviation over the task's, as a search begins.
 FIRST_WEIGHT = 10.0
@@ -20,6 +21,84 @@ SHORTEST_SEARCH = 8_192
 OPEN_SEARCH = 150_000
 # A bonus fades, so only its recent scores say how large it is.
 _RECENCY_OF_SCORES = 4.0
+LONGEST_HORIZON = 1000
+# Below this share of the rewards' size, a deviation is rounding error.
+_FLAT = 1e-6
+_RECENT_ROWS = 2048
+
+
+def standard_deviation(gamma: float) -> float:
+    """Return the deviation of standardised rewards. Were they independent, their discounted sum would have 1."""
+    return math.sqrt(1 - min(gamma, 1 - 1 / LONGEST_HORIZON) ** 2)
+
+
+@dataclass
+class RewardMoments:
+    """The mean and the deviation of a stream of rewards, by what a constant value would predict of them.
+
+    If every state were worth ``value``, a row's reward would be ``value``·k, where k is 1 minus its discount: 1 − γ for
+    a step that goes on, and 1 for one that terminates. Taking that off each reward changes no policy's rank.
+
+    :param recency: 1 weighs all rows alike. With more, the moments are of about the last 1/``recency`` of the rows.
+    """
+
+    recency: float = 1.0
+    rows: int = 0
+    r: float = 0.0
+    k: float = 0.0
+    rr: float = 0.0
+    rk: float = 0.0
+    kk: float = 0.0
+    value: float = 0.0
+    #: Zero while the rewards have told no step from another.
+    deviation: float = 0.0
+
+    def update(self, rewards: np.ndarray, k: np.ndarray) -> None:
+        rewards, k = np.asarray(rewards, np.float64).ravel(), np.asarray(k, np.float64).ravel()
+        rows = len(rewards)
+        self.rows += rows
+        kept = (1 - rows / self.rows) ** self.recency
+        share = (1 - kept) / rows
+        self.r = kept * self.r + share * float(np.add.reduce(rewards))
+        self.k = kept * self.k + share * float(np.add.reduce(k))
+        self.rr = kept * self.rr + share * float(rewards.dot(rewards))
+        self.rk = kept * self.rk + share * float(rewards.dot(k))
+        self.kk = kept * self.kk + share * float(k.dot(k))
+        self.value = value = self.r / max(self.k, 0.1 / LONGEST_HORIZON)
+        variance = self.rr - 2 * value * self.rk + value * value * self.kk
+        self.deviation = math.sqrt(variance) if variance > _FLAT**2 * self.rr else 0.0
+
+    def gain(self, deviation: float) -> float:
+        """Return the factor that gives centred rewards this deviation, or 0 if they are flat."""
+        return deviation / self.deviation if self.deviation else 0.0
+
+    def standardize(self, rewards: np.ndarray, discounts: np.ndarray, gamma: float) -> np.ndarray:
+        """Return these rows' rewards centred, and with the standard deviation for ``gamma``."""
+        return (rewards - self.value * (1 - discounts)) * self.gain(standard_deviation(gamma))
+
+
+class RecentRewards:
+    """Tells the outliers in a stream of rewards by its latest rows."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
+        self._rows = self._new_rows = 0
+        self._limit = math.inf
+
+    def without_outliers(self, rewards: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+        """Take in these rows, and return their rewards with any outliers clipped."""
+        self._parts.append((rewards.copy(), discounts))
+        self._new_rows += rewards.size
+        if 4 * self._new_rows >= self._rows:
+            kept = [np.concatenate(column, axis=None) for column in zip(*self._parts, strict=True)]
+            self._limit = outlier_limit(kept[0], kept[1] == 0)
+            self._parts = [(kept[0][-_RECENT_ROWS:], kept[1][-_RECENT_ROWS:])]
+            self._rows, self._new_rows = len(self._parts[0][0]), 0
+        return clipped(rewards, self._limit)
+
+
+def clipped(rewards: np.ndarray, limit: float) -> np.ndarray:
+    return rewards if limit == math.inf else np.minimum(np.maximum(rewards, -limit), limit)
 
 
 @dataclass
@@ -90,7 +169,33 @@ class AutoScale:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "AutoScale":
-        if "task" not in state:  # format 1 stored another rule's findings
-            return cls()
-        moments: dict[str, Any] = {name: RewardMoments(**state[name]) for name in ("task", "scores")}
+        moments: dict[str, Any] = {name: RewardMoments(**state[name]) for name in ("task", "scores") if name in state}
         return cls(**state | moments)
+
+
+@dataclass
+class ReturnScale:
+    """RND's scale (Burda et al., 2018): the deviation of each environment's running sum, R ← γ·R + ξ.
+
+    No episode's end resets that sum.
+    """
+
+    moments: Moments = field(default_factory=Moments)
+    sums: Any = 0.0
+
+    def update(self, scores: np.ndarray, gamma: float) -> None:
+        """Take in a rollout's scores, as [steps, environments]."""
+        sums = self.sums if np.shape(self.sums) == scores.shape[1:] else 0.0
+        self.moments.update(np.concatenate([sums := gamma * sums + row for row in scores]))
+        self.sums = sums
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self.moments.variance) or 1.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.moments.state_dict() | {"sums": self.sums}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "ReturnScale":
+        return cls(Moments(state["count"], state["mean"], state["variance"]), state["sums"])

@@ -16,15 +16,19 @@ from stable_baselines3.common.vec_env import (
 )
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_explore.attach import patches
 from sb3_explore.attach.callers import CheckOnArrival, check_callers
-from sb3_explore.attach.normalization import original_space
-from sb3_explore.attach.reward import IntrinsicReward
+from sb3_explore.attach.reward import IntrinsicReward, Weighting, check_coefs
+from sb3_explore.attach.scale import RecentRewards
 from sb3_explore.bonuses.names import BonusLike, make_bonus
 from sb3_explore.core import Bonus, Observations
 from sb3_explore.core.transitions import as_row
 from sb3_explore.envs.adapters import adapted
 from sb3_explore.errors import UsageError, check_bool
+from sb3_explore.experience import patches
+from sb3_explore.experience.recorder import original_space
+
+# A wrapper cannot see the learner's.
+_USUAL_GAMMA = 0.99
 
 
 class _HoldsBonus:
@@ -37,9 +41,9 @@ class _HoldsBonus:
             raise UsageError(
                 "A wrapper cannot follow a bonus_coef schedule: it does not know the progress of training."
             )
-        self.bonus = bonus
-        # The docs of 0.1.0 call it payer.
-        self.intrinsic_reward = self.payer = IntrinsicReward(bonus, bonus_coef, reward_coef)
+        check_coefs(bonus_coef, reward_coef)
+        self.bonus, self.bonus_coef, self.reward_coef = bonus, bonus_coef, reward_coef
+        self.intrinsic_reward, self._recent_rewards = IntrinsicReward(bonus), RecentRewards()
         self.training = check_bool("training", training)
         self._allow_replay = check_bool("allow_replay", allow_replay)
 
@@ -47,24 +51,25 @@ class _HoldsBonus:
         # A frozen bonus never changes, so what replay stores stays right.
         return check_callers(self._allow_replay or not self.training)
 
-
-def _step_rewards(
-    wrapper: _HoldsBonus,
-    actions: np.ndarray,
-    observations: Observations,
-    rewards: np.ndarray,
-    dones: np.ndarray,
-    infos: Any,
-) -> np.ndarray:
-    """Score a step, then learn from it. Return the learner's rewards, and write their two parts into ``infos``."""
-    reward = wrapper.intrinsic_reward
-    reward.training = wrapper.training
-    reward.record(actions, observations, rewards, dones, infos)
-    extrinsic, intrinsic = reward.compute_rollout(rewards)
-    reward.update(at_once=True)
-    for info, of_task, of_bonus in zip(infos, rewards.tolist(), intrinsic.tolist(), strict=True):
-        info["extrinsic_reward"], info["intrinsic_reward"] = float(of_task), of_bonus
-    return extrinsic + intrinsic
+    def _step_rewards(
+        self, actions: np.ndarray, observations: Observations, rewards: np.ndarray, dones: np.ndarray, infos: Any
+    ) -> np.ndarray:
+        """Score a step, then learn from it. Return the learner's rewards, and write their two parts into ``infos``."""
+        reward, weighting = self.intrinsic_reward, Weighting(self.bonus_coef)
+        reward.record(actions, observations, rewards, dones, infos)
+        task, scores = rewards if self.reward_coef == 1 else self.reward_coef * rewards, reward.score_rollout()
+        if self.training and self.bonus_coef is None:
+            discounts = reward.rollout_discounts(_USUAL_GAMMA)
+            reward.update_scale(self._recent_rewards.without_outliers(task, discounts), discounts, scores, weighting)
+        reward.report(scores, streams := reward.weigh(task, scores, weighting), weighting)
+        if self.training:
+            reward.update_bonus(at_once=True)
+        else:
+            reward.drop_steps()
+        intrinsic = streams.intrinsic
+        for info, of_task, of_bonus in zip(infos, rewards.tolist(), intrinsic.tolist(), strict=True):
+            info["extrinsic_reward"], info["intrinsic_reward"] = float(of_task), of_bonus
+        return task + intrinsic
 
 
 class _RecordedMonitor(Monitor, gym.utils.RecordConstructorArgs):
@@ -133,7 +138,7 @@ class BonusWrapper(_HoldsBonus, gym.Wrapper, gym.utils.RecordConstructorArgs):
         # A time limit is left to the reset that follows. Only a true end matters to the automatic scale.
         parts: dict[str, Any] = {"terminal_observation": observation}
         step = np.array(action), as_row(observation), np.array([float(reward)]), np.array([bool(terminated)])
-        total = _step_rewards(self, *step, [parts]).item()
+        total = self._step_rewards(*step, [parts]).item()
         del parts["terminal_observation"]
         return observation, total, terminated, truncated, info | parts
 
@@ -189,7 +194,7 @@ class VecBonusWrapper(_HoldsBonus, VecEnvWrapper):
         observations, rewards, dones, infos = self.venv.step_wait()
         if True in dones.tolist():  # a learner may have taken over with no reset
             self._check_callers()
-        totals = _step_rewards(self, self._actions, observations, rewards, dones, infos)
+        totals = self._step_rewards(self._actions, observations, rewards, dones, infos)
         return observations, totals.astype(np.float32), dones, infos
 
     def close(self) -> None:

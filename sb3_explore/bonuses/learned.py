@@ -24,8 +24,8 @@ from sb3_explore.errors import UsageError, check_integer
 from sb3_explore.features.extractors import GridExtractor, standardizers
 from sb3_explore.features.inputs import FULL_CODING, ExtractorInputs, Inputs
 from sb3_explore.features.spaces import Select, Selection, rows_at_once
+from sb3_explore.networks.flat import MULTIPLICATIONS_ON_ONE_THREAD, one_blas_thread
 from sb3_explore.networks.modules import own_random_stream
-from sb3_explore.networks.threads import MULTIPLICATIONS_ON_ONE_THREAD, one_blas_thread
 
 SelfLearnedBonus = TypeVar("SelfLearnedBonus", bound="LearnedBonus")
 

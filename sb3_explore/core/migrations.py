@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch as th
 from torch import nn
 
 from sb3_explore.core.transitions import Transitions
@@ -147,3 +148,18 @@ def split_ppo_optimizer(
 def _optimizer_state(settings: dict[str, Any], moments: dict[int, Any]) -> dict[str, Any]:
     state = {index: of_parameter for index, of_parameter in moments.items() if of_parameter}
     return {"state": state, "param_groups": [settings | {"params": sorted(moments)}]}
+
+
+def upgrade_standardizer(state: dict[str, Any], prefix: str) -> None:
+    """Convert a ``StandardizedExtractor`` of format 2, which had running statistics and clipped at ten deviations."""
+    if state.pop(f"{prefix}statistics", None) is not None:
+        centre = state[f"{prefix}centre"]
+        state[f"{prefix}centre"] = th.stack([centre, th.zeros_like(centre)])
+        state[f"{prefix}is_constant"], state[f"{prefix}tail"] = th.zeros_like(centre).bool(), th.tensor([10.0, 0.0])
+
+
+def upgrade_scales(state: dict[str, Any], num_timesteps: int) -> dict[str, Any]:
+    """Fill in what is stored beside a model's bonus. Format 1 had another rule's findings, and counted no steps."""
+    scale = state["scale"] if "task" in state["scale"] else {}
+    no_returns = {"count": 0, "mean": 0.0, "variance": 1.0, "sums": 0.0}
+    return {"return_scale": no_returns} | state | {"scale": scale | {"steps": scale.get("steps") or num_timesteps}}

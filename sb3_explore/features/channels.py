@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
+from torch import nn
 
 from sb3_explore.features.moments import Moments
 from sb3_explore.features.spaces import categories, parts
-from sb3_explore.formulas.scalars import multiples, scalar
+from sb3_explore.formulas.scalars import multiples
 
-#: A standardised value is clipped at this many deviations.
-STANDARD_LIMIT = 10.0
 # Independent draws differ by twice their variance, in the mean square. A state changes far less in a step.
 _NOISY_CHANGE = 1.6
 # A flag that is up for a single step looks independent too, but it seldom changes.
@@ -42,23 +42,66 @@ class OneHot:
         return values
 
 
-class Channels:
-    """Lays an observation's parts side by side as float32, with categories one-hot, as SB3's preprocessing does."""
+class Digits:
+    """Writes a category with very many values as two digits, each one-hot."""
 
     def __init__(self, space: spaces.Space) -> None:
+        (self._sizes, self._starts), self._base = categories(space), math.isqrt(spaces.flatdim(space)) + 1
+        self._one_hot = OneHot(np.full(2 * len(self._sizes), self._base))
+        self.shape = self._one_hot.shape
+
+    def __call__(self, rows: Any) -> np.ndarray:
+        values = np.asarray(rows, np.int64).reshape(len(rows), -1) - self._starts
+        return self._one_hot(np.hstack(np.divmod(values, self._base)))
+
+    def of_one_hot(self, rows: th.Tensor) -> th.Tensor:
+        values = th.stack([part.argmax(dim=1) for part in rows.split(self._sizes.tolist(), dim=1)], dim=1)
+        return nn.functional.one_hot(th.cat([values // self._base, values % self._base], dim=1), self._base).flatten(1)
+
+
+def _exact_floats(rows: Any) -> np.ndarray:
+    rows = np.asarray(rows)
+    return rows.reshape(len(rows), -1).astype(np.promote_types(rows.dtype, np.float32), copy=False)
+
+
+class Channels:
+    """Lays an observation's parts side by side, with categories one-hot, as SB3's preprocessing does.
+
+    :param max_categories: a category with more values is written as :class:`Digits`
+    """
+
+    def __init__(self, space: spaces.Space, max_categories: int | None = None) -> None:
         self.keys = list(space) if isinstance(space, spaces.Dict) else []
-        self.shape = (spaces.flatdim(space),)
         self.has_numbers = any(isinstance(part, spaces.Box) for part in parts(space))
-        self._coders: list[Any] = [
-            OneHot(*categories(part)) if isinstance(part, spaces.Discrete | spaces.MultiDiscrete) else flat_floats
-            for part in parts(space)
-        ]
+        self._coders = [_coder(part, max_categories or math.inf) for part in parts(space)]
+        widths = zip(parts(space), self._coders, strict=True)
+        self.shape = (sum(code.shape[0] if type(code) is Digits else spaces.flatdim(part) for part, code in widths),)
 
     def __call__(self, observations: Any) -> np.ndarray:
+        """Return float32 rows."""
+        return self.exact(observations).astype(np.float32, copy=False)
+
+    def exact(self, observations: Any) -> np.ndarray:
+        """Return float32 rows, or float64 ones if the observations have more digits than float32 holds."""
         if not self.keys:
             return self._coders[0](observations)
         rows = [encode(observations[key]) for key, encode in zip(self.keys, self._coders, strict=True)]
         return np.concatenate(rows, axis=1)
+
+    def of_tensors(self, observations: Any) -> th.Tensor:
+        """Do the same for what SB3's preprocessing gave."""
+        rows = [observations[key].flatten(1) for key in self.keys] or [observations.flatten(1)]
+        rows = [code.of_one_hot(x) if type(code) is Digits else x for x, code in zip(rows, self._coders, strict=True)]
+        # Beside a float32, torch would round a whole number to that.
+        exact = th.float64 if self.has_numbers and not rows[0].is_mps else th.float32
+        return th.cat([part if part.is_floating_point() else part.to(exact) for part in rows], dim=1)
+
+
+def _coder(space: spaces.Space, max_categories: float) -> Any:
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return _exact_floats
+    sizes, starts = categories(space)
+    return Digits(space) if sizes.max() > max_categories else OneHot(sizes, starts)
 
 
 @dataclass
@@ -96,7 +139,7 @@ class ChannelStatistics:
         steps += np.add.reduce(changes != 0, dtype=np.int32)
 
     def centre_and_gain(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return what :func:`standardize` takes. Flags stay as they are, so that a rare one is not blown up."""
+        """Return each channel's mean, and one over its deviation. Flags stay as they are."""
         mean, is_number = self.table[1], self.is_number
         # The floor keeps the rounding error of a constant channel small.
         gain = 1 / np.maximum(np.sqrt(self.variance), 1e-5 * np.abs(mean) + 1e-12)
@@ -110,9 +153,3 @@ class ChannelStatistics:
     def is_constant_in_episode(self) -> np.ndarray:
         """Tell which channels vary although no step has ever changed them, as a goal does."""
         return (self.variance > 0) & (self.table[5] == 0)
-
-
-def standardize(rows: np.ndarray, centre: np.ndarray, gain: np.ndarray) -> np.ndarray:
-    values = rows - centre
-    values *= gain
-    return np.minimum(np.maximum(values, scalar(-STANDARD_LIMIT), out=values), scalar(STANDARD_LIMIT), out=values)

@@ -10,8 +10,9 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
+from sb3_explore.core import migrations
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number
-from sb3_explore.features.channels import STANDARD_LIMIT, Channels, ChannelStatistics, standardize
+from sb3_explore.features.channels import Channels, ChannelStatistics
 from sb3_explore.features.spaces import finite_bounds, flat_size
 from sb3_explore.features.sparse import as_inputs
 from sb3_explore.formulas.scalars import scalar
@@ -21,6 +22,12 @@ _MOST_FREQUENCIES = 4096
 _AMPLITUDE = 0.5
 # With more, a network has enough to tell states apart by, and sines slowed it down.
 _MOST_CHANNELS_WITH_SINES = 3
+# In deviations.
+_LINEAR_RANGE = 3.0
+_WILD_SHARE = 0.005
+# A network learns well enough from values between 1/16 and 16.
+_READABLE_RANGE = 16
+_PRECISION_OF_CENTRE = 1e-14
 
 # How many objects, colours and states a MiniGrid tile can have. Each is one flag, of a channel and a code.
 _CODES_BY_CHANNEL = (11, 6, 3)
@@ -56,21 +63,34 @@ class ScaledExtractor(BaseFeaturesExtractor):
 class StandardizedExtractor(BaseFeaturesExtractor):
     """Flattens any observation, standardises each channel, and can add Fourier features of the result.
 
-    Our algorithms keep the running mean and deviation up to date as they learn. Those are saved with the policy.
-    A channel that has only ever been 0 or 1 passes unchanged.
+    Our algorithms measure each channel's mean and deviation before their first gradient step. Those then stay as they
+    are, and are saved with the policy. Beyond three deviations a value grows by its logarithm, so that one far outside
+    the first range can still be read. A channel that has only been 0 or 1 passes unchanged.
 
     :param n_frequencies: how many sines to add, each of one channel. They let a policy differ between nearby states.
     :param frequency: the typical one, in radians for each deviation of the channel
+    :param max_categories: a category with more values than this is one-hot as two digits, which keeps the network small
     """
 
-    statistics: th.Tensor
+    #: [2, channels]. The mean is the sum of both rows: one float32 cannot hold a Unix time, and MPS has no float64.
     centre: th.Tensor
     gain: th.Tensor
+    #: The channels that have had one value so far.
+    is_constant: th.Tensor
+    #: How far a value is left as it is, and the weight of the logarithm beyond.
+    tail: th.Tensor
     projection: th.Tensor
     phases: th.Tensor
 
-    def __init__(self, observation_space: spaces.Space, n_frequencies: int = 0, frequency: float = 4.0) -> None:
-        channels = Channels(observation_space)
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        n_frequencies: int = 0,
+        frequency: float = 4.0,
+        max_categories: int | None = None,
+    ) -> None:
+        most = None if max_categories is None else check_integer("max_categories", max_categories)
+        channels = Channels(observation_space, most)
         count = check_integer("n_frequencies", n_frequencies, 0, _MOST_FREQUENCIES) * channels.has_numbers
         super().__init__(observation_space, (width := channels.shape[0]) + count)
         self._channels = channels
@@ -78,54 +98,104 @@ class StandardizedExtractor(BaseFeaturesExtractor):
         spread = np.arange(1, count + 1) * (math.sqrt(5) - 1) / 2 % 1
         self._frequencies = check_number("frequency", frequency, 0) * (0.25 + 1.5 * spread)
         self._phases = np.arange(1, count + 1) * math.sqrt(2) % 1 * 2 * math.pi
-        self.register_buffer("statistics", th.zeros(ChannelStatistics.ROWS, width, dtype=th.float64))
-        self.register_buffer("centre", th.zeros(width))
+        self.register_buffer("centre", th.zeros(2, width))
         self.register_buffer("gain", th.ones(width))
+        self.register_buffer("is_constant", th.zeros(width, dtype=th.bool))
+        self.register_buffer("tail", th.tensor([_LINEAR_RANGE, 1.0]))
         self.register_buffer("projection", th.zeros(width, count))
         self.register_buffer("phases", th.zeros(count))
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        migrations.upgrade_standardizer(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def forward(self, observations: th.Tensor | dict[str, th.Tensor]) -> th.Tensor:
-        parts = [observations[key] for key in self._channels.keys] if isinstance(observations, dict) else [observations]
-        rows = (th.cat([part.flatten(1) for part in parts], dim=1) - self.centre) * self.gain
-        rows = rows.clamp(-STANDARD_LIMIT, STANDARD_LIMIT)
+        rows = self._channels.of_tensors(observations)
+        if not self._channels.has_numbers:
+            return rows
+        rows = (rows - self.centre[0] - self.centre[1]).float() * self.gain
+        limit, weight = self.tail
+        rows = rows.clamp(-limit, limit) * (1 + weight * (rows.abs() / limit).clamp(min=1).log())
         return th.cat([rows, _AMPLITUDE * th.addmm(self.phases, rows, self.projection).sin()], dim=1)
 
     def encoding(self) -> Callable[[Any], np.ndarray]:
         """Return SB3's preprocessing followed by this module, in NumPy, on the memory of its buffers."""
-        centre, gain, phases = (buffer.numpy()[None] for buffer in (self.centre, self.gain, self.phases))
-        channels, projection, amplitude = self._channels, self.projection.numpy(), scalar(_AMPLITUDE)
+        (centre, remainder), gain, phases = self.centre.numpy()[:, None], self.gain.numpy()[None], self.phases.numpy()
+        channels, projection, tail = self._channels, self.projection.numpy(), self.tail.numpy()
+        amplitude, one = scalar(_AMPLITUDE), scalar(1)
 
         def encode(observations: Any) -> np.ndarray:
-            rows = standardize(channels(observations), centre, gain)
+            rows = channels.exact(observations) - centre
+            rows -= remainder
+            rows = np.multiply(rows, gain, dtype=np.float32)
+            sizes, (limit, weight) = np.abs(rows).ravel(), tail.tolist()
+            if len(far := (sizes > limit).nonzero()[0]):
+                rows.put(far, np.copysign(limit * (one + weight * np.log(sizes[far] / limit)), rows.take(far)))
             if not phases.size:
                 return rows
             return np.concatenate([rows, amplitude * np.sin(rows.dot(projection) + phases)], axis=1)
 
         return encode if channels.has_numbers else channels
 
-    def update(self, observations: Any, n_envs: int) -> None:
-        """Take in consecutive observations: one row for each environment, then one for each again, and so on."""
+    def fit(self, observations: Any, n_envs: int = 1) -> None:
+        """Measure the channels. This changes what any network on top computes, so call it before that is trained.
+
+        :param observations: consecutive ones: a row for each environment, then one for each again, and so on
+        """
         if not self._channels.has_numbers:
             return
-        statistics, rows = ChannelStatistics(self.statistics.numpy(force=True)), self._channels(observations)
+        rows = self._channels.exact(observations).astype(np.float64)
+        # One wild reading must not set the scale for good.
+        rows = rows.clip(*np.quantile(rows, [_WILD_SHARE, 1 - _WILD_SHARE], axis=0, method="nearest"))
+        statistics = ChannelStatistics(np.zeros((ChannelStatistics.ROWS, rows.shape[1])))
         statistics.update(rows, rows[n_envs:] - rows[:-n_envs])
+        is_constant = (rows == rows[0]).all(axis=0)
+        is_scaled = statistics.is_number & ~is_constant
+        mean = np.where(is_constant, rows[0], rows.mean(axis=0)) * statistics.is_number
         # Sines of noise, or of a flag, would only give the networks more to overfit. The others take turns.
-        smooth = (statistics.is_number & ~statistics.is_noise()).nonzero()[0]
+        smooth = (is_scaled & ~statistics.is_noise()).nonzero()[0]
         smooth = smooth if len(smooth) <= _MOST_CHANNELS_WITH_SINES else smooth[:0]
         projection = np.zeros(self.projection.shape)
         if len(smooth):
             projection[np.resize(smooth, len(self.phases)), np.arange(len(self.phases))] = self._frequencies
-        buffers = self.statistics, self.centre, self.gain, self.projection, self.phases
-        arrays = statistics.table, *statistics.centre_and_gain(), projection, self._phases * bool(len(smooth))
-        for buffer, array in zip(buffers, arrays, strict=True):
-            buffer.copy_(th.from_numpy(array))
+        _assign(self.centre, [rounded := mean.astype(np.float32), mean - rounded])
+        _assign(self.gain, np.where(is_scaled, statistics.variance, 1) ** -0.5)
+        _assign(self.is_constant, is_constant)
+        _assign(self.projection, projection)
+        _assign(self.phases, self._phases * bool(len(smooth)))
+        self.scale_new_channels(observations)
+
+    def scale_new_channels(self, observations: Any) -> None:
+        """Find the unit of each channel that moves for the first time. Earlier observations give what they gave."""
+        if not (is_constant := self.is_constant.numpy(force=True)).any():
+            return
+        centre, gain = self.centre.numpy(force=True), self.gain.numpy(force=True)
+        sizes = np.abs(self._channels.exact(observations) - centre[0] - centre[1]).max(axis=0)
+        # What two float32 cannot hold of a constant is no movement.
+        has_moved = is_constant & (sizes > _PRECISION_OF_CENTRE * np.abs(centre[0]))
+        is_unreadable = has_moved & ((sizes < 1 / _READABLE_RANGE) | (sizes > _READABLE_RANGE))
+        _assign(self.gain, gain / np.where(is_unreadable, sizes, 1))
+        _assign(self.is_constant, is_constant & ~has_moved)
+
+    def update(self, observations: Any, n_envs: int = 1) -> None:
+        """Take in a bonus's new steps. The first are measured."""
+        if self.is_constant.any() or self.centre.any() or (self.gain != 1).any():
+            self.scale_new_channels(observations)
+        else:
+            self.fit(observations, n_envs)
+
+
+def _assign(buffer: th.Tensor, values: Any) -> None:
+    """Write in place, since the NumPy back end holds views."""
+    buffer.copy_(th.from_numpy(np.array(values)))
 
 
 class GridExtractor(BaseFeaturesExtractor):
     """MiniGrid's view, with each tile's object, colour and state one-hot.
 
     :param standardize: centre and scale each flag by how often it has been up, so that a key or a door stands out
-        from the walls. Our algorithms and learned bonuses keep those frequencies up to date, and save them.
+        from the walls. Our algorithms measure those frequencies before their first gradient step, and learned
+        bonuses keep them up to date.
     """
 
     channels: th.Tensor
@@ -166,6 +236,14 @@ class GridExtractor(BaseFeaturesExtractor):
             return as_inputs(self._flags(observations), self.centre.numpy(), self.gain.numpy())
         return as_inputs(self._flags(observations))
 
+    def fit(self, observations: Any, n_envs: int = 1) -> None:
+        """Measure the flags' frequencies in these views alone."""
+        self.counts.zero_()
+        self.update(observations)
+
+    def scale_new_channels(self, observations: Any) -> None:
+        """A flag that has never been up has the largest gain already."""
+
     def update(self, observations: Any, n_envs: int = 1) -> None:
         """:param observations: views; or a dict that holds them, where this is a part of another extractor"""
         if isinstance(observations, dict):
@@ -178,6 +256,12 @@ class GridExtractor(BaseFeaturesExtractor):
 
 
 def standardizers(network: nn.Module) -> list[StandardizedExtractor | GridExtractor]:
-    """Return the extractors in a network whose ``update`` must be shown new observations."""
+    """Return the extractors in a network that must be shown observations."""
     extractors = (part for part in network.modules() if isinstance(part, StandardizedExtractor | GridExtractor))
     return [part for part in extractors if isinstance(part, StandardizedExtractor) or part.standardize]
+
+
+def reads_all_digits(policy: nn.Module) -> bool:
+    """Tell whether a policy, or one of its networks, takes observations in any precision."""
+    owners = policy, getattr(policy, "q_net", None), getattr(policy, "actor", None)
+    return any(type(getattr(owner, "features_extractor", None)) is StandardizedExtractor for owner in owners)

@@ -42,9 +42,9 @@ def categorical(logits: np.ndarray, actions: np.ndarray) -> Evaluation:
     entropies = -np.add.reduce(p * log_p)
     taken = actions[:, 0] * len(logits) + multiples(1, len(logits))
 
-    def backward(of_log_probs: np.ndarray, of_entropy: float) -> tuple[np.ndarray, ...]:
-        gradient = p * (-of_entropy * (log_p + entropies) - of_log_probs if of_entropy else -of_log_probs)
-        gradient.ravel()[taken] += of_log_probs
+    def backward(grad_log_probs: np.ndarray, grad_entropy: float) -> tuple[np.ndarray, ...]:
+        gradient = p * (-grad_entropy * (log_p + entropies) - grad_log_probs if grad_entropy else -grad_log_probs)
+        gradient.ravel()[taken] += grad_log_probs
         return (gradient.T,)
 
     return Evaluation(log_p.take(taken), entropies, backward)
@@ -55,8 +55,10 @@ def multi_categorical(logits: np.ndarray, actions: np.ndarray, columns: Sequence
     parts = [categorical(logits[:, own], actions[:, entry, None]) for entry, own in enumerate(columns)]
     log_probs, entropies, backwards = zip(*parts, strict=True)
 
-    def backward(of_log_probs: np.ndarray, of_entropy: float) -> tuple[np.ndarray, ...]:
-        return (np.concatenate([of_part(of_log_probs, of_entropy)[0] for of_part in backwards], axis=1),)
+    def backward(grad_log_probs: np.ndarray, grad_entropy: float) -> tuple[np.ndarray, ...]:
+        return (
+            np.concatenate([part_backward(grad_log_probs, grad_entropy)[0] for part_backward in backwards], axis=1),
+        )
 
     return Evaluation(reduce(np.add, log_probs), reduce(np.add, entropies), backward)
 
@@ -66,8 +68,8 @@ def bernoulli(logits: np.ndarray, actions: np.ndarray) -> Evaluation:
     softplus = np.logaddexp(0, logits)
     p = np.exp(logits - softplus)
 
-    def backward(of_log_probs: np.ndarray, of_entropy: float) -> tuple[np.ndarray, ...]:
-        return (of_log_probs[:, None] * (actions - p) - of_entropy * logits * p * (1 - p),)
+    def backward(grad_log_probs: np.ndarray, grad_entropy: float) -> tuple[np.ndarray, ...]:
+        return (grad_log_probs[:, None] * (actions - p) - grad_entropy * logits * p * (1 - p),)
 
     return Evaluation((actions * logits - softplus).sum(axis=1), (softplus - p * logits).sum(axis=1), backward)
 
@@ -79,9 +81,9 @@ def gaussian(means: np.ndarray, actions: np.ndarray, log_std: np.ndarray) -> Eva
     squares = standard * standard
     log_normalizer = sum(log_std.tolist()) + len(log_std) * _LOG_SQRT_2PI
 
-    def backward(of_log_probs: np.ndarray, of_entropy: float) -> tuple[np.ndarray, ...]:
-        of_log_std = of_log_probs.dot(squares - scalar(1)) + of_entropy * len(means)
-        return standard * inverse_std * of_log_probs[:, None], of_log_std
+    def backward(grad_log_probs: np.ndarray, grad_entropy: float) -> tuple[np.ndarray, ...]:
+        grad_log_std = grad_log_probs.dot(squares - scalar(1)) + grad_entropy * len(means)
+        return standard * inverse_std * grad_log_probs[:, None], grad_log_std
 
     entropies = np.full(len(means), log_normalizer + len(log_std) / 2, means.dtype)
     return Evaluation(scalar(-0.5) * np.add.reduce(squares, axis=1) - log_normalizer, entropies, backward)
@@ -112,8 +114,10 @@ def squashed_gaussian(outputs: np.ndarray, noise: np.ndarray, log_std_range: tup
     padded = slopes + scalar(1e-6)  # as in SB3
     log_probs = -np.add.reduce(scalar(0.5) * noise * noise + log_std + np.log(padded), axis=1) - size * _LOG_SQRT_2PI
 
-    def backward(of_actions: np.ndarray, of_log_prob: float) -> np.ndarray:
-        of_means = (of_actions + 2 * of_log_prob * actions / padded) * slopes
-        return np.concatenate([of_means, (of_means * offsets - of_log_prob) * (log_std == outputs[:, size:])], axis=1)
+    def backward(grad_actions: np.ndarray, grad_log_prob: float) -> np.ndarray:
+        grad_means = (grad_actions + 2 * grad_log_prob * actions / padded) * slopes
+        return np.concatenate(
+            [grad_means, (grad_means * offsets - grad_log_prob) * (log_std == outputs[:, size:])], axis=1
+        )
 
     return Draw(actions, log_probs, backward)

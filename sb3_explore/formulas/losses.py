@@ -3,6 +3,7 @@
 Every loss is a mean over the rows, which are the first axis. Either back end takes the gradient on from there.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -62,20 +63,26 @@ def td_targets(
     return rewards + discounts * next_q_values.take(flat_indices(next_q_values, choosing_q_values.argmax(axis=1)))
 
 
-def td_loss(q_values: np.ndarray, actions: np.ndarray, targets: np.ndarray, is_huber: bool) -> Loss:
+def td_loss(
+    q_values: np.ndarray, actions: np.ndarray, targets: np.ndarray, is_huber: bool, limits: np.ndarray | None = None
+) -> Loss:
     """L = the Huber or squared error of Q(s, a) against its target. The other actions' values get no gradient.
 
     :param targets: one a row; or [rows, n] if ``q_values`` has n sets of action values a row, whose errors are averaged
+    :param limits: the largest error that each row may count with
     """
     if targets.ndim == 2:
-        sets = q_values.reshape(targets.size, -1)
-        value, gradient = td_loss(sets, actions.repeat(targets.shape[1]), targets.ravel(), is_huber)
+        sets, count = q_values.reshape(targets.size, -1), targets.shape[1]
+        limits = None if limits is None else limits.repeat(count)
+        value, gradient = td_loss(sets, actions.repeat(count), targets.ravel(), is_huber, limits)
         return Loss(value, gradient.reshape(q_values.shape))
     taken = flat_indices(q_values, actions)
     errors = q_values.take(taken) - targets
-    value, of_taken = huber(errors) if is_huber else squared_error(errors)
+    if limits is not None:
+        errors = errors.clip(-limits, limits)
+    value, grad_taken = huber(errors) if is_huber else squared_error(errors)
     gradient = np.zeros(q_values.shape, q_values.dtype)
-    gradient.put(taken, of_taken)
+    gradient.put(taken, grad_taken)
     return Loss(value, gradient)
 
 
@@ -119,3 +126,13 @@ def value_loss(
         values, slopes = old_values + change.clip(-clip_range, clip_range), slopes * (np.abs(change) <= clip_range)
     errors = values - returns
     return Loss(float(errors.dot(errors)) / len(errors), errors * slopes)
+
+
+def clip_factor(norm: float, max_grad_norm: float) -> float:
+    """Return what to multiply a gradient of this norm by. One that is not finite must not reach the weights."""
+    if not math.isfinite(norm):
+        raise FloatingPointError(
+            "A gradient is NaN or infinite. Either the environment returned such a reward or observation, "
+            "or training has diverged and needs a lower learning_rate."
+        )
+    return max_grad_norm / (norm + 1e-6) if norm > max_grad_norm else 1.0

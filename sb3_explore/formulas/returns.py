@@ -1,11 +1,14 @@
 """Discounted sums. The arrays of a rollout are [steps, environments]."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 # With fewer environments than this, a loop over plain floats is quicker than one over rows.
 _MANY_ENVS = 12
+_OUTLIER_RARITY = 500
+_OUTLIER_FACTOR = 10
 
 
 def discounted_sum(terms: np.ndarray, dones: np.ndarray, discount: float) -> np.ndarray:
@@ -52,3 +55,20 @@ def normalized_advantages(advantages: np.ndarray, batch_size: int) -> np.ndarray
             part /= np.sqrt(np.square(part).sum(axis=1, keepdims=True) / (part.shape[1] - 1)) + 1e-8
         parts.append(part.ravel())
     return np.concatenate(parts)
+
+
+def outlier_limit(rewards: np.ndarray, terminated: np.ndarray, n_steps: int = 1) -> float:
+    """Return ten times the size that one reward in 500 reaches, or that a typical end pays if that is more.
+
+    It is infinite if nearly all rewards are zero, since the few others are then all that there is to learn from.
+
+    :param terminated: true for the rewards that end an episode
+    :param n_steps: the limit is for sums of this many rewards
+    """
+    sizes, rank = np.abs(rewards).ravel(), max(rewards.size // _OUTLIER_RARITY, 3)
+    if rewards.size < 4 * rank:
+        return math.inf
+    common = float(np.partition(sizes, -rank)[-rank])
+    if len(at_ends := sizes[terminated.ravel()]):
+        common = max(common, float(np.partition(at_ends, middle := len(at_ends) // 2)[middle]))
+    return max(_OUTLIER_FACTOR, 2 * n_steps) * common or math.inf

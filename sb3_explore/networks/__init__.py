@@ -16,7 +16,7 @@ from sb3_explore.networks.autograd import AutogradNetwork
 from sb3_explore.networks.flat import FlatNetwork
 from sb3_explore.networks.plain import Mlp, is_plain, watch_outputs, watch_training
 
-__all__ = ["AutogradNetwork", "Backends", "FlatNetwork", "Mlp", "Network", "choose_network"]
+__all__ = ["AutogradNetwork", "Backends", "FlatNetwork", "Mlp", "Network", "choose_network", "no_network"]
 
 Built = TypeVar("Built")
 
@@ -53,6 +53,10 @@ def _autograd_network(module: nn.Module, optimizer: th.optim.Optimizer | None) -
     return AutogradNetwork(module, [module], optimizer)
 
 
+def no_network(*_: Any) -> None:
+    """In place of the autograd back end, where the caller would then rather use the policy's own ``predict``."""
+
+
 @dataclass(eq=False)
 class Backends(Generic[Built]):
     """The two ways to run some modules and optimisers. The defaults suit one module and its optimiser, or None.
@@ -87,5 +91,10 @@ def choose_network(
         mlps = backends.describe(*parts)
         is_flat = mlps is not None and is_plain(modules, mlps)
         network = backends.flat(mlps, *parts) if is_flat else backends.autograd(*parts)
-        backends.latest = parts, watch_outputs(modules), watch_training(modules, optimizers), network
+        backends.latest = (
+            parts,
+            watch_outputs(modules, mlps if is_flat else None),
+            watch_training(modules, optimizers),
+            network,
+        )
     return network

@@ -10,7 +10,8 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 
 from sb3_explore.core.transitions import map_arrays
-from sb3_explore.networks.clipping import clip_factor
+from sb3_explore.features.extractors import reads_all_digits
+from sb3_explore.formulas.losses import clip_factor
 
 _KNOWN_PACKAGES = ("torch.", "stable_baselines3.", "sb3_explore.")
 
@@ -28,13 +29,19 @@ class AutogradNetwork:
         self.parameters = [parameter for module in modules for parameter in module.parameters()]
         self.device = self.parameters[0].device
         self._takes_channels_last = self.device.type == "cpu" and _has_only_stock_cnns(modules)
+        self._keeps_digits = self.device.type != "mps" and reads_all_digits(modules[0])
         if optimizer is not None:
             fuse(optimizer)
 
     def encode(self, observations: Any) -> Any:
-        return map_arrays(self.tensor, observations)
+        return map_arrays(self._input if self._keeps_digits else self.tensor, observations)
+
+    def _input(self, array: Any) -> th.Tensor:
+        return unrounded(th.as_tensor(array, device=self.device))
 
     def tensor(self, array: Any) -> th.Tensor:
+        if isinstance(array, np.ndarray) and array.dtype == np.float64:
+            array = array.astype(np.float32)  # as the weights are, and MPS has no float64
         tensor = th.as_tensor(array, device=self.device)
         # Convolutions then train a third faster, and over twice as fast on large batches.
         return (
@@ -77,6 +84,19 @@ class AutogradNetwork:
         assert self._optimizer is not None
         clip_gradients(self.parameters, max_grad_norm)
         self._optimizer.step()
+
+
+class _Unrounded(th.Tensor):
+    """SB3's preprocessing calls ``float`` on every observation, before any extractor can take off its offset."""
+
+    def float(self) -> th.Tensor:
+        return self.as_subclass(th.Tensor)
+
+
+def unrounded(observations: th.Tensor) -> th.Tensor:
+    """Mark observations that have more digits than float32, so that they reach the extractor with all of them."""
+    is_wide = observations.element_size() >= 4 and observations.dtype != th.float32
+    return observations.as_subclass(_Unrounded) if is_wide else observations
 
 
 def _has_only_stock_cnns(modules: Sequence[nn.Module]) -> bool:

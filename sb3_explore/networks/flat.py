@@ -1,20 +1,33 @@
-"""The NumPy back end."""
+"""The NumPy back end: an MLP, and the steps of torch's ``Adam`` (Kingma and Ba, 2015) on one flat array."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from itertools import accumulate, zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch as th
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 from torch import nn
 
 from sb3_explore.features.sparse import MANY_INPUTS
+from sb3_explore.formulas.losses import clip_factor
+from sb3_explore.formulas.scalars import scalar
 from sb3_explore.networks import layers
-from sb3_explore.networks.adam import adam_step, flatten, stacked
 from sb3_explore.networks.plain import Mlp
 
+#: OpenBLAS starts no threads for a product this small.
+MULTIPLICATIONS_ON_ONE_THREAD = 2**18
 # More rows at once would fall out of the processor's cache.
 _ROWS_AT_ONCE = 1024
 _MOST_WEIGHTS_TO_STACK = 20_000
+# A dead unit's moments decay into denormal numbers, on which many processors are a hundred times slower.
+_NEGLIGIBLE = 1e-30
+_STEPS_BETWEEN_FLUSHES = 128
+
+_is_blas_limited = False
 
 
 class FlatNetwork:
@@ -27,7 +40,7 @@ class FlatNetwork:
     def __init__(self, *mlps: Mlp) -> None:
         self.encode, self.parameters = mlps[0].encode, mlps[0].parameters()
         # First, since it moves the parameters into one array.
-        self._adam: Any = None if mlps[0].optimizer is None else flatten(mlps)
+        self._adam: Any = None if mlps[0].optimizer is None else _flatten(mlps)
         self._layers = [self._layer(mlps, index) for index in range(len(mlps[0].layers))]
         self._forwards = [layer.forward for layer in self._layers]
         self._weights = [parameter.detach().numpy() for parameter in self.parameters]
@@ -36,7 +49,7 @@ class FlatNetwork:
         module: Any = mlps[0].layers[index]
         if len(mlps) > 1 and type(module) is nn.Linear:
             number = 2 * sum(type(earlier) is nn.Linear for earlier in mlps[0].layers[:index])
-            return layers.stacked_linear(stacked(self._adam, number), stacked(self._adam, number + 1), index == 0)
+            return layers.stacked_linear(_stacked(self._adam, number), _stacked(self._adam, number + 1), index == 0)
         if index > 0:
             return layers.LAYERS[type(module)](module)
         is_wide = module.weight.shape[1] >= MANY_INPUTS
@@ -68,13 +81,13 @@ class FlatNetwork:
     def input_gradients(self) -> np.ndarray:
         return self._first_gradients.dot(self._weights[0])
 
-    def weight_bytes(self) -> list[bytes]:
-        """Return the weights in a form that is quick to compare, to tell whether someone has changed them."""
-        return [array.tobytes() for array in self._weights]
+    def fingerprint(self) -> bytes:
+        """Return something quick to compare, which tells whether someone has loaded or averaged in other weights."""
+        return self._weights[-2].tobytes() + self._weights[-1].tobytes()
 
     def step(self, max_grad_norm: float = math.inf, learning_rates: Sequence[float | None] = (None,)) -> None:
         """:param learning_rates: one for each MLP, where None stands for its optimiser's own"""
-        adam_step(self._adam, max_grad_norm, learning_rates)
+        _adam_step(self._adam, max_grad_norm, learning_rates)
 
 
 def can_stack(mlps: Sequence[Mlp]) -> bool:
@@ -84,3 +97,127 @@ def can_stack(mlps: Sequence[Mlp]) -> bool:
     is_small = sum(weight.numel() for weight in weights) <= _MOST_WEIGHTS_TO_STACK
     has_norm = any(isinstance(layer, nn.LayerNorm) for layer in mlps[0].layers)
     return len(forms) == 1 and is_small and weights[0].shape[1] < MANY_INPUTS and not has_norm
+
+
+class _Member(NamedTuple):
+    group: dict[str, Any]
+    decouples_decay: bool
+    weights: np.ndarray
+    gradients: np.ndarray
+    scratch: np.ndarray
+    steps: np.ndarray
+
+
+class _FlatAdam(NamedTuple):
+    """The state of some MLPs that share Adam's betas.
+
+    :param arrays: [5, MLPs, values]: the weights, their gradients, both moments, and room to work in
+    :param flat: the same five, each with one axis
+    :param starts: the column of each MLP's n-th parameter. One that is smaller than the others is followed by zeros.
+    :param number: holds the factors that change at each step
+    """
+
+    arrays: np.ndarray
+    flat: tuple[np.ndarray, ...]
+    starts: list[int]
+    members: list[_Member]
+    number: np.ndarray
+
+
+def _flatten(mlps: Sequence[Mlp]) -> _FlatAdam:
+    """Make the parameters, their ``grad`` and the optimisers' state views of flat arrays.
+
+    So torch saves, loads and shows them as ever, and the optimiser itself can take the next step.
+    """
+    sizes = zip_longest(*([parameter.numel() for parameter in mlp.parameters()] for mlp in mlps), fillvalue=0)
+    starts = list(accumulate(map(max, sizes), initial=0))
+    arrays = np.zeros((5, len(mlps), starts[-1]), np.float32)
+    members = [_adopt(mlp, arrays[:, row], starts) for row, mlp in enumerate(mlps)]
+    return _FlatAdam(arrays, tuple(arrays.reshape(5, -1)), starts, members, np.zeros((), np.float32))
+
+
+def _adopt(mlp: Mlp, arrays: np.ndarray, starts: list[int]) -> _Member:
+    optimizer, parameters = mlp.optimizer, mlp.parameters()
+    assert optimizer is not None
+    steps = np.zeros(len(parameters), np.float32)
+    for index, (parameter, start) in enumerate(zip(parameters, starts, strict=False)):
+        own = arrays[:4, start : start + parameter.numel()]
+        weights, gradients, means, squares = (th.from_numpy(row.reshape(parameter.shape)) for row in own)
+        parameter.data, parameter.grad = weights.copy_(parameter.data), gradients
+        state = optimizer.state[parameter]
+        views = {"step": th.from_numpy(steps[index, ...]), "exp_avg": means, "exp_avg_sq": squares}
+        state.update({name: view.copy_(state.get(name, 0)) for name, view in views.items()})
+    group = mlp.parameter_group()
+    decouples_decay = type(optimizer) is th.optim.AdamW or group.get("decoupled_weight_decay", False)
+    return _Member(group, decouples_decay, arrays[0], arrays[1], arrays[4], steps)
+
+
+def _stacked(adam: _FlatAdam, index: int) -> np.ndarray:
+    """Return every MLP's parameter of this index, and its gradient, as [2, MLPs, values]."""
+    return adam.arrays[:2, :, adam.starts[index] : adam.starts[index + 1]]
+
+
+def _adam_step(adam: _FlatAdam, max_grad_norm: float, learning_rates: Sequence[float | None]) -> None:
+    """Clip each MLP's gradient apart, and descend. A learning rate of None stands for the optimiser's own."""
+    members, number = adam.members, adam.number
+    for member in members:
+        if (factor := clip_factor(math.sqrt(member.gradients.dot(member.gradients)), max_grad_norm)) < 1:
+            number.fill(factor)
+            np.multiply(member.gradients, number, member.gradients)
+    for member, rate in zip(members, learning_rates, strict=False):
+        if decay := member.group["weight_decay"]:
+            _decay(member, decay, float(member.group["lr"]) if rate is None else rate)
+
+    weights, gradients, means, squares, scratch = adam.flat
+    beta1, beta2 = members[0].group["betas"]
+    means *= scalar(beta1)
+    means += np.multiply(gradients, scalar(1 - beta1), scratch)
+    squares *= scalar(beta2)
+    scratch *= gradients
+    scratch *= scalar((1 - beta2) / (1 - beta1))
+    squares += scratch
+    np.sqrt(squares, scratch)
+
+    # Both bias corrections go into single numbers, which spares two passes over the array.
+    step_sizes = []
+    for (group, _, _, _, own, steps), rate in zip(members, learning_rates, strict=False):
+        steps.fill(step := steps.item(0) + 1)
+        correction = math.sqrt(1 - beta2**step)
+        number.fill(group["eps"] * correction)
+        own += number
+        step_sizes.append((own, (float(group["lr"]) if rate is None else rate) * correction / (1 - beta1**step)))
+    np.divide(means, scratch, scratch)
+    for own, step_size in step_sizes:
+        number.fill(step_size)
+        own *= number
+    weights -= scratch
+    if step % _STEPS_BETWEEN_FLUSHES == 0:
+        adam.arrays[2:4] *= np.abs(adam.arrays[2:4]) > _NEGLIGIBLE
+
+
+def _decay(member: _Member, decay: float, rate: float) -> None:
+    if member.decouples_decay:
+        member.weights[:] *= 1 - rate * decay
+    else:
+        member.gradients[:] += decay * member.weights
+
+
+def one_blas_thread() -> AbstractContextManager[None]:
+    """Limit BLAS to one thread in this block. On small matrices, further threads only spin and slow other runs."""
+    return nullcontext() if _is_blas_limited else _limited()
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def _limited() -> Iterator[None]:
+    global _is_blas_limited
+    with _blas().limit(limits=1):
+        _is_blas_limited = True
+        try:
+            yield
+        finally:
+            _is_blas_limited = False

@@ -33,14 +33,14 @@ class FlatGru(FlatNetwork):
         """h′ = n + z·(h − n), where n = tanh(x_n + r·h_n), r = σ(x_r + h_r) and z = σ(x_z + h_z)."""
         size, half, one = cell.hidden_size, scalar(0.5), scalar(1)
         # Each gate has an array of its own, since NumPy is slow on a block of columns.
-        of_inputs, of_states = (
+        input_gates, state_gates = (
             [_gate(weight, bias, slice(start, start + size), is_first) for start in range(0, 3 * size, size)]
             for weight, bias, is_first in ((cell.weight_ih, cell.bias_ih, False), (cell.weight_hh, cell.bias_hh, True))
         )
 
         def sigmoid(gate: int, x: np.ndarray) -> np.ndarray:
-            values = of_inputs[gate].forward(x)
-            values += of_states[gate].forward(self._states)
+            values = input_gates[gate].forward(x)
+            values += state_gates[gate].forward(self._states)
             values *= half
             np.tanh(values, values)
             values *= half
@@ -49,8 +49,8 @@ class FlatGru(FlatNetwork):
 
         def forward(x: np.ndarray) -> np.ndarray:
             reset, update = sigmoid(0, x), sigmoid(1, x)
-            recalled = reset * of_states[2].forward(self._states)
-            new = np.tanh(of_inputs[2].forward(x) + recalled)
+            recalled = reset * state_gates[2].forward(self._states)
+            new = np.tanh(input_gates[2].forward(x) + recalled)
             kept = update * (self._states - new)
             self._gates = reset, update, recalled, new, kept
             return np.concatenate([x, new + kept], axis=1)
@@ -58,17 +58,17 @@ class FlatGru(FlatNetwork):
         def backward(x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
             reset, update, recalled, new, kept = self._gates
             past_update = gradient[:, -size:] * (one - update)
-            at_new = past_update * (one - new * new)
-            at_reset, at_update = at_new * recalled * (one - reset), past_update * kept
+            grad_new = past_update * (one - new * new)
+            grad_reset, grad_update = grad_new * recalled * (one - reset), past_update * kept
             total = np.ascontiguousarray(gradient[:, :-size])
-            for gate, at_gate in enumerate((at_reset, at_update, at_new)):
-                total += of_inputs[gate].backward(x, y, at_gate)
-                of_states[gate].backward(self._states, y, at_gate * reset if gate == 2 else at_gate)
+            for gate, grad_gate in enumerate((grad_reset, grad_update, grad_new)):
+                total += input_gates[gate].backward(x, y, grad_gate)
+                state_gates[gate].backward(self._states, y, grad_gate * reset if gate == 2 else grad_gate)
             return total
 
         return layers.Layer(forward, backward)
 
 
 def _gate(weight: Any, bias: Any, rows: slice, is_first: bool) -> layers.Layer:
-    views = (tensor.detach().numpy()[rows] for tensor in (weight, bias, weight.grad, bias.grad))
+    views: Any = (x if x is None else x.detach().numpy()[rows] for x in (weight, bias, weight.grad, bias.grad))
     return layers.linear_on(*views, is_first=is_first)

@@ -1,15 +1,21 @@
 """Making and changing torch modules."""
 
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import Any
 
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.torch_layers import create_mlp
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from sb3_explore.errors import check_size
+from sb3_explore.features.spaces import is_picture, parts
+
+_WIDEST_SMALL_LAYER = 256
 
 
 def mlp(input_dim: int, net_arch: Sequence[int], output_dim: int) -> nn.Sequential:
@@ -24,6 +30,17 @@ def check_widths(widths: Sequence[int], copies: int = 1) -> None:
         check_size("A layer of the bonus's network", *([copies] if copies > 1 else []), *widths[index - 1 : index + 1])
 
 
+def has_small_networks(observation_space: spaces.Space, policy_kwargs: Mapping[str, Any]) -> bool:
+    """Tell whether such a policy runs faster on one CPU thread than its inputs would travel to a GPU."""
+    net_arch = policy_kwargs.get("net_arch") or []
+    widths = [width for own in (net_arch.values() if isinstance(net_arch, dict) else [net_arch]) for width in own]
+    extractor = policy_kwargs.get("features_extractor_class")
+    # Someone else's extractor may be of any size.
+    is_known = extractor is None or extractor.__module__.startswith(("stable_baselines3.", "sb3_explore."))
+    is_narrow = all(width <= _WIDEST_SMALL_LAYER for width in widths if isinstance(width, int))
+    return is_known and is_narrow and not any(map(is_picture, parts(observation_space)))
+
+
 @contextmanager
 def own_random_stream(seed: int) -> Iterator[None]:
     """Draw new weights from ``seed``, and leave the agent's random stream where it was."""
@@ -32,7 +49,7 @@ def own_random_stream(seed: int) -> Iterator[None]:
         yield
 
 
-def follow(targets: list[nn.Parameter], online: list[nn.Parameter], tau: float) -> None:
+def polyak_average(targets: list[nn.Parameter], online: list[nn.Parameter], tau: float) -> None:
     """Move a target network's parameters the share ``tau`` of the way to the online one's."""
     _averaging(tau)(targets, online, None)
 
@@ -51,3 +68,8 @@ def rescale(head: nn.Module, factor: float, shift: float = 0.0) -> bool:
         layer.weight.mul_(factor)
         layer.bias.mul_(factor).add_(shift)
     return True
+
+
+def checksum(module: nn.Module) -> int:
+    """Return a number that changes with any of the module's weights."""
+    return zlib.crc32(b"".join(parameter.numpy(force=True).tobytes() for parameter in module.parameters()))

@@ -3,15 +3,16 @@
 Torch has no public way to list a module's hooks, so this file reads its tables of them. It writes to none.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from operator import attrgetter, getitem, is_
+from operator import attrgetter, getitem, is_, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from torch import nn
 from torch.nn.modules import module as module_globals
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sb3_explore.features.sparse import as_hot_columns
 from sb3_explore.networks.layers import Heads, can_run
@@ -21,6 +22,7 @@ _MOST_WEIGHTS = 500_000
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _tensor_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _requires_grad = attrgetter("requires_grad")
+_address = th.Tensor.data_ptr
 
 
 class Mlp(NamedTuple):
@@ -99,51 +101,83 @@ def _hook_tables(parts: Iterable[nn.Module]) -> list[dict[Any, Any]]:
 
 
 def _step_hook_tables(optimizers: Iterable[Any]) -> list[dict[Any, Any]]:
-    return [getattr(optimizer, f"_optimizer_step_{when}_hooks") for optimizer in optimizers for when in ("pre", "post")]
+    own = [getattr(optimizer, f"_optimizer_step_{when}_hooks") for optimizer in optimizers for when in ("pre", "post")]
+    return [_global_optimizer_pre_hooks, _global_optimizer_post_hooks, *own]
 
 
 def _tensors(modules: Iterable[nn.Module]) -> list[th.Tensor]:
     return [tensor for module in modules for tensor in chain(module.parameters(), module.buffers())]
 
 
-def _watch(sized: list[Any], held: list[dict[Any, Any]], look: Callable[[], list[Any]]) -> Callable[[], bool]:
-    """Return a function that tells, in a microsecond or two, whether anything has changed.
+def _parts_in_use(module: nn.Module, used: set[nn.Parameter] | None) -> Iterator[nn.Module]:
+    """Yield the module and those inside it, without any whose parameters all lie outside ``used``."""
+    own = set(module.parameters())
+    if used is None or not own or own & used:
+        yield module
+        for child in module.children():
+            yield from _parts_in_use(child, used)
 
-    :param sized: containers whose length is watched
-    :param held: tables whose very values are watched
-    :param look: gives whatever else is watched
+
+def _slots(tables: Iterable[dict[str, Any]]) -> tuple[list[Any], list[str]]:
+    """Return where the tables' tensors are, as arguments for ``map(getitem, ...)``, which then finds any new ones."""
+    filled = [(table, name) for table in tables for name, tensor in table.items() if tensor is not None]
+    return [table for table, _ in filled], [name for _, name in filled]
+
+
+def watch_outputs(modules: Sequence[nn.Module], mlps: Sequence[Mlp] | None) -> Callable[[], bool]:
+    """Return a function that tells whether a layer or tensor has been replaced, moved or hooked.
+
+    It runs before every action, so each of its tests is one loop inside the interpreter.
+
+    :param mlps: if these are all that is run of the modules, the rest is not watched
     """
-    sized, contents = [*sized, *held], [table.values() for table in held]
-    sizes, values, state = list(map(len, sized)), list(chain(*contents)), look()
-    return lambda: not (list(map(len, sized)) == sizes and all(map(is_, chain(*contents), values)) and look() == state)
-
-
-def watch_outputs(modules: Sequence[nn.Module]) -> Callable[[], bool]:
-    """Watch for a layer or tensor that is replaced, moved or hooked."""
-    parts, tensors = [part for module in modules for part in module.modules()], _tensors(modules)
-    held = [table for part in parts for table in (part._modules, part._parameters, part._buffers) if table]
+    used = None if mlps is None else {parameter for mlp in mlps for parameter in mlp.parameters()}
+    parts = [part for module in modules for part in _parts_in_use(module, used)]
+    hooks = _hook_tables(parts)
+    unhooked, hooked = [table for table in hooks if not table], [table for table in hooks if table]
+    attributes = list(map(vars, parts))
+    children = [part._modules for part in parts if part._modules or isinstance(part, nn.Sequential)]
+    tables, names = _slots(table for part in parts for table in (part._parameters, part._buffers))
     # Beside its layers, a policy holds objects such as its action distribution.
-    others = [
-        (vars(root), name)
-        for root in modules
-        for name, x in vars(root).items()
-        if hasattr(x, "__dict__") and name[0] != "_"
-    ]
-    owners, names = [owner for owner, _ in others], [name for _, name in others]
-    kept = list(map(getitem, owners, names))
+    root = attributes[0]
+    held = itemgetter("_modules", *(name for name, x in root.items() if hasattr(x, "__dict__") and name[0] != "_"))
+    size, objects, layout = sum(map(len, attributes)), held(root), list(map(dict, children))
+    addresses = list(map(_address, map(getitem, tables, names)))
 
-    def look() -> list[Any]:
-        return [*map(th.Tensor.data_ptr, tensors), *map(is_, map(getitem, owners, names), kept)]
+    def has_changed() -> bool:
+        try:
+            return (
+                any(unhooked)
+                or not all(hooked)
+                or sum(map(len, attributes)) != size
+                or children != layout
+                or held(root) != objects
+                or list(map(_address, map(getitem, tables, names))) != addresses
+            )
+        except (KeyError, TypeError):  # a tensor is gone
+            return True
 
-    return _watch([*_hook_tables(parts), *map(vars, parts)], held, look)
+    return has_changed
 
 
 def watch_training(modules: Sequence[nn.Module], optimizers: Sequence[th.optim.Optimizer]) -> Callable[[], bool]:
-    """Watch for a parameter that is frozen or hooked, and for an optimiser that is reset, loaded or hooked."""
-    parameters = [parameter for module in modules for parameter in module.parameters()]
-    sized = [*_step_hook_tables(optimizers), *(optimizer.param_groups for optimizer in optimizers)]
+    """The same, for a parameter that is frozen or hooked, and for an optimiser that is reset, loaded or hooked."""
+    parts = [part for module in modules for part in module.modules()] if optimizers else []
+    tables, names = _slots(part._parameters for part in parts)
+    held: list[Any] = [table for own in optimizers for table in (vars(own), own.state, *own.state.values())]
+    sized = [*_step_hook_tables(optimizers), *held, *(optimizer.param_groups for optimizer in optimizers)]
     sized += [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
-    held: list[Any] = [
-        table for optimizer in optimizers for table in (vars(optimizer), optimizer.state, *optimizer.state.values())
-    ]
-    return _watch(sized, held, lambda: [*map(_requires_grad, parameters), *map(any, map(_tensor_hooks, parameters))])
+    contents = [table.values() for table in held]
+    values, parameters = list(chain(*contents)), list(map(getitem, tables, names))
+
+    def look() -> list[Any]:
+        return [*map(len, sized), *map(_requires_grad, parameters), *map(any, map(_tensor_hooks, parameters))]
+
+    state = look()
+    return lambda: (
+        not (
+            look() == state
+            and all(map(is_, chain(*contents), values))
+            and all(map(is_, map(dict.get, tables, names), parameters))
+        )
+    )

@@ -42,14 +42,16 @@ def play_at_random(game: str) -> Play:
 
 def scores_of(name: str, play: Play) -> np.ndarray:
     (bonus := make_bonus(name)).setup(play.env.observation_space, play.env.action_space, seed=1)
-    reward, scores = IntrinsicReward(bonus, bonus_coef=1.0), []
+    reward, scores = IntrinsicReward(bonus), []
     reward.start(play.env, play.first)
     for start in range(0, STEPS, ROLLOUT):
         for step in play.steps[start : start + ROLLOUT]:
             reward.record(*step)
-        scores.append(reward.compute_rollout(np.zeros((ROLLOUT, N_ENVS))).intrinsic)
-        reward.training = start < LEARNED_STEPS
-        reward.update(at_once=True)
+        scores.append(reward.score_rollout().sums.reshape(ROLLOUT, N_ENVS))
+        if start < LEARNED_STEPS:
+            reward.update_bonus(at_once=True)
+        else:
+            reward.drop_steps()
     return np.concatenate(scores)
 
 

@@ -14,7 +14,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
 from sb3_explore import BonusDQN, UsageError, from_preset
-from sb3_explore.algorithms.distinct_pairs import DistinctPairs
+from sb3_explore.experience.sampler import DistinctPairs
 from sb3_explore.experiments import Settings, train
 from sb3_explore.experiments.runs.agents import inherited_settings
 from sb3_explore.formulas.randomized_values import optimistic_values, prior_spreads, regression_targets
@@ -74,10 +74,20 @@ def test_a_steps_gradient_is_that_of_the_loss_over_many_indices(activation, doub
 
 def test_each_environment_keeps_its_indices_for_one_episode():
     model = tiny(BonusDQN, scripted_envs([[(2, True)], [(3, False)]]), deep_exploration=True, train_freq=1)
-    model.learn(12, callback=(callback := AtRolloutEnd(lambda model: model._backends.indices.copy())))
+    model.learn(12, callback=(callback := AtRolloutEnd(lambda model: model.episode_indices.copy())))
     changes = np.diff(callback.seen, axis=0).any(axis=(2, 3))
     assert changes.T.tolist() == [[True, False, True, False, True], [False, True, False, False, True]]
     assert model.exploration_rate == 0
+
+
+def test_an_epsilon_that_is_given_is_used():
+    def actions(**epsilon):
+        env = scripted_envs([[(300, True)]], space=spaces.Discrete(1))
+        model = tiny(BonusDQN, env, deep_exploration=True, gradient_steps=0, **epsilon).learn(296)
+        return Counter(int(step.action) for step in model.env.get_attr("steps")[0])
+
+    assert len(actions()) == 1
+    assert max(actions(exploration_final_eps=0.3).values()) == pytest.approx(296 * (0.7 + 0.3 / 3), abs=20)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +127,7 @@ def test_a_pair_that_was_tried_once_is_replayed_as_often_as_one_that_was_tried_o
     for copy in env.envs:
         copy.draw = iter([1, *[0] * 500]).__next__
     model = tiny(BonusDQN, env, distinct_replay=True).learn(160)
-    counts = Counter(model._sample(2000).observations.tolist())
+    counts = Counter(model.sample_replay(2000).rows.observations.tolist())
     assert counts[1] == pytest.approx(1000, abs=100)
 
 

@@ -1,5 +1,6 @@
 from copy import deepcopy
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_explore import BonusDQN, CountBonus, ScaledExtractor, Transitions, UsageError
+from sb3_explore.algorithms import dqn
+from sb3_explore.algorithms.dqn_update import update_dqn
 from tests.toys import (
     PLANE,
     AtRolloutEnd,
@@ -30,29 +33,36 @@ from tests.toys import (
 ONE_ENV = [[(3, True), (4, False)]]
 
 
+def next_batch(model, size):
+    """Return what a gradient step would be given, without taking it."""
+    with mock.patch.object(dqn, "update_dqn", return_value=0.0) as update:
+        model.train(1, size)
+    return update.call_args.args[1]
+
+
 @given(scripts, st.integers(1, 5), st.sampled_from([0, 0.3, 1]), st.sampled_from([11, 100]), st.booleans())
 def test_targets(script, n_steps, reward_coef, rows_kept, double_q):
     settings = {"n_steps": n_steps, "reward_coef": reward_coef, "double_q": double_q, "gamma": 0.9}
     settings |= {"buffer_size": rows_kept * len(script), "learning_rate": 0.1}
     model = train(BonusDQN, Probe(), scripted_envs(script), 16 * len(script), **settings)
-    samples, expected = model._sample(24), []
-    for observation in samples.observations:
+    batch, expected = next_batch(model, 24), []
+    for observation in batch.inputs:
         window = reference_window(model.env, observation, n_steps)
         last = th.tensor(window[-1].next_observation)[None]
         values = model.q_net_target(last)[0].tolist()
         value = values[model.q_net(last).argmax()] if double_q else max(values)
         bootstrap = 0 if window[-1].terminated else 0.9 ** len(window) * value
         expected.append(reference_reward(window, 0.9, 0.5, reward_coef) + bootstrap)
-    assert_allclose(model._targets(samples).flatten(), expected, atol=1e-4)
+    assert_allclose(batch.targets, expected, atol=1e-4)
 
 
 def test_an_old_transitions_target_falls_as_its_state_gets_familiar():
     env = scripted_envs([[(1, True)]], space=spaces.Discrete(1), reward=-1.0)
     model = train(BonusDQN, CountBonus(), env, steps=8, learning_starts=99)
     first_rows = deepcopy(model.replay_buffer)
-    assert_allclose(model._targets(model._sample(4)), -1 + 0.5 / 8**0.5)
+    assert_allclose(next_batch(model, 4).targets, -1 + 0.5 / 8**0.5)
     model.learn(24).replay_buffer = first_rows
-    assert_allclose(model._targets(model._sample(4)), -1 + 0.5 / 32**0.5)
+    assert_allclose(next_batch(model, 4).targets, -1 + 0.5 / 32**0.5)
 
 
 class Recent(ReplayBuffer):
@@ -187,21 +197,22 @@ def test_bad_settings(kwargs, message):
 
 
 @pytest.mark.parametrize("disturb", [False, True], ids=["alone", "with a callback that moves the target"])
-def test_batches_prepared_ahead_have_the_targets_of_their_own_moment(disturb):
-    def descend(inputs, actions, targets):
-        buffer = model.replay_buffer
+def test_batches_prepared_ahead_have_the_targets_of_their_own_moment(disturb, monkeypatch):
+    def descend(online, batch, *settings):
+        (inputs, actions, targets, _), buffer = batch, model.replay_buffer
         rows = [np.flatnonzero((buffer.observations[:, 0] == row).all(axis=1))[0] for row in inputs]
         steps = Transitions(inputs, actions, buffer.next_observations[rows, 0])
         values = model.q_net_target(th.tensor(steps.next_observations)).amax(dim=1).detach().numpy()
         goes_on = 1 - buffer.dones[rows, 0] + buffer.timeouts[rows, 0]
         expected = buffer.rewards[rows, 0] + 0.5 * model.bonus.score(steps) + 0.99 * goes_on * values
         assert_allclose(targets, expected, atol=1e-4)
-        held.append(len(model._backends.batches_ahead))
-        return BonusDQN._descend(model, inputs, actions, targets)
+        drawn_together.append(targets.size if targets.base is None else targets.base.size)
+        return update_dqn(online, batch, *settings)
 
     settings = {"buffer_size": 2000, "learning_starts": 1030, "train_freq": 4, "gradient_steps": 1}
     model = tiny(BonusDQN, scripted_envs(ONE_ENV), bonus="rnd", bonus_coef=0.5, target_update_interval=50, **settings)
-    held, model._descend = [], descend
+    drawn_together = []
+    monkeypatch.setattr(dqn, "update_dqn", descend)
     move = AtRolloutEnd(lambda model: model._n_updates % 7 or model.q_net_target.q_net[-1].bias.data.add_(1))
     model.learn(1300, callback=move if disturb else None)
-    assert max(held) >= 4
+    assert max(drawn_together) >= 5 * model.batch_size

@@ -8,18 +8,20 @@ import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3 import DQN, PPO
+from stable_baselines3.common import base_class
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.distributions import CategoricalDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from sb3_explore import RND, BonusDQN, CountBonus, DualCriticPPO, GridExtractor, UsageError, make_bonus
-from sb3_explore.algorithms.actor_critic import FlatActorCritic
+from sb3_explore import RND, BonusDQN, BonusSAC, CountBonus, DualCriticPPO, GridExtractor, UsageError, make_bonus
+from sb3_explore.algorithms.ppo_networks import FlatActorCritic, FlatPPOActor
 from sb3_explore.bonuses.models import trainable
 from sb3_explore.networks import FlatNetwork
-from tests.toys import FORCES, OWN, PLANE, AtRolloutEnd, TinyGrid, envs_for, scripted_envs, tiny, train, weights
+from tests.toys import FORCES, OWN, PLANE, TinyGrid, envs_for, scripted_envs, tiny, train, weights
 
 POINTS = th.linspace(-1, 1, 40).reshape(20, 2)
 ONE_ENV = [[(3, True), (4, False)]]
@@ -80,8 +82,11 @@ def test_a_network_altered_in_the_middle_of_a_rollout_acts_and_trains_as_stock(o
 @pytest.mark.parametrize("space", [PLANE, spaces.Discrete(4), spaces.Dict(a=PLANE, b=spaces.MultiDiscrete([2, 3]))])
 def test_small_plain_networks_run_in_numpy(algorithm, space):
     model = train(algorithm, "noveld", scripted_envs(space=space))
-    network = model._backends.online if algorithm is BonusDQN else model._network()
-    assert isinstance(network, FlatNetwork | FlatActorCritic)
+    if algorithm is BonusDQN:
+        networks = model._networks.greedy(model.policy), model._networks.online(model.q_net, model.policy.optimizer)
+    else:
+        networks = model._actor(), model._actor_critic()
+    assert all(isinstance(network, FlatNetwork | FlatPPOActor | FlatActorCritic) for network in networks)
     assert isinstance(trainable(model.bonus.distillation.predictor), FlatNetwork)
 
 
@@ -102,14 +107,57 @@ def test_updates_match_under_vec_normalize(ours, stock):
     assert_allclose(*(weights(model.policy) for model in trained), atol=1e-5)
 
 
-@pytest.mark.parametrize(("algorithm", "steps"), [(BonusDQN, 1400), (DualCriticPPO, 64)])
-def test_a_callback_that_only_looks_does_not_change_the_run(algorithm, steps):
-    settings = {"buffer_size": 2000, "learning_starts": 1000} if algorithm is BonusDQN else {}
-    runs = (
-        train(algorithm, "noveld", None, steps, also, bonus_coef=None, **settings)
-        for also in ([], [AtRolloutEnd(lambda model: None)])
-    )
+class Curious(BaseCallback):
+    """Reads all of its locals, and keeps each step's."""
+
+    def _on_training_start(self):
+        self.seen = []
+
+    def _on_step(self):
+        self.seen.append(dict(self.locals))
+        return True
+
+
+@pytest.mark.parametrize(("algorithm", "steps"), [(BonusDQN, 1400), (BonusSAC, 1400), (DualCriticPPO, 64)])
+@pytest.mark.parametrize("bonus", ["noveld", "tile_count"])
+def test_a_callback_that_only_looks_does_not_change_the_run(algorithm, steps, bonus):
+    settings = {} if algorithm is DualCriticPPO else {"buffer_size": 2000, "learning_starts": 1000, "train_freq": 1}
+    runs = (tiny(algorithm, bonus=bonus, **settings).learn(steps, callback) for callback in (None, Curious()))
     assert_array_equal(*(weights(model.policy) for model in runs))
+
+
+@each_pair
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.Softsign], ids=["numpy", "autograd"])
+def test_a_callback_sees_the_locals_that_stock_shows(ours, stock, activation):
+    found = []
+    for algorithm in ours, stock:
+        layers = {"net_arch": [8], "activation_fn": activation}
+        tiny(algorithm, scripted_envs(ONE_ENV), policy_kwargs=layers, max_grad_norm=1e9).learn(16, curious := Curious())
+        found.append(curious.seen)
+    names = ["actions", "new_obs", "rewards", "dones", *(["obs_tensor", "values", "log_probs"] * (stock is PPO))]
+    for own, expected in zip(*found, strict=True):
+        for name in names:
+            assert type(own[name]) is type(expected[name])
+            assert_allclose(np.asarray(own[name], float), np.asarray(expected[name], float), atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("algorithm", [*OWN, BonusSAC])
+@pytest.mark.parametrize("register", [register_optimizer_step_pre_hook, register_optimizer_step_post_hook])
+def test_a_hook_for_all_optimisers_runs_from_the_moment_of_its_registration(algorithm, register):
+    model, stepped = tiny(algorithm, bonus="rnd", bonus_kwargs={"batch_size": 8}).learn(16), set()
+    with register(lambda optimizer, *_: stepped.add(optimizer)):
+        model.learn(16)
+    owners = [model.actor, model.critic] if algorithm is BonusSAC else [model.policy]
+    assert {owner.optimizer for owner in [*owners, model.bonus.predictor]} <= stepped
+
+
+@pytest.mark.parametrize("algorithm", [*OWN, BonusSAC])
+def test_beside_a_gpu_only_large_networks_go_there_unless_a_device_is_named(algorithm, monkeypatch, tmp_path):
+    monkeypatch.setattr(base_class, "get_device", lambda name="auto": th.device("meta" if name == "auto" else name))
+    tiny(algorithm, device="auto").learn(16).save(tmp_path / "small")
+    assert algorithm.load(tmp_path / "small").policy.device.type == "cpu"
+    for settings in {"device": "auto", "policy_kwargs": {"net_arch": [512]}}, {"device": "meta"}:
+        assert tiny(algorithm, **settings).policy.device.type == "meta"
 
 
 @pytest.mark.parametrize("algorithm", OWN)

@@ -9,11 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecEnvWrapper
 from torch import nn
 
 from sb3_explore import DualCriticPPO, GridExtractor, UsageError
-from sb3_explore.algorithms.actor_critic.autograd import AutogradActorCritic
-from sb3_explore.algorithms.actor_critic.recurrent import FlatGruActorCritic
+from sb3_explore.algorithms.ppo_networks import AutogradActorCritic, FlatGruActorCritic
 from sb3_explore.algorithms.recurrent import MlpGruPolicy
 from sb3_explore.experiments import Settings, evaluate, train
 from tests.toys import (
@@ -60,7 +60,7 @@ def test_numpy_takes_the_steps_that_autograd_takes(env, layers, settings):
         recurrent(scripted_envs(**env), layers, through_autograd, learning_rate=0.003, **settings).learn(100)
         for through_autograd in (False, True)
     )
-    assert (type(flat._network()), type(autograd._network())) == (FlatGruActorCritic, AutogradActorCritic)
+    assert (type(flat._actor_critic()), type(autograd._actor_critic())) == (FlatGruActorCritic, AutogradActorCritic)
     assert_allclose(weights(flat.policy), weights(autograd.policy), atol=1e-4)
     assert_allclose(weights(flat.bonus_critic), weights(autograd.bonus_critic), atol=1e-4)
 
@@ -140,8 +140,23 @@ class Recall(gym.Env):
 
 @pytest.mark.parametrize(("policy", "low", "high"), [("MlpGruPolicy", 0.95, 1), ("MlpPolicy", 0.3, 0.7)])
 def test_it_learns_a_task_that_needs_memory(policy, low, high):
-    model = DualCriticPPO(policy, make_vec_env(Recall, 8), n_steps=32, learning_rate=1e-3, seed=0).learn(4000)
+    settings = {"n_steps": 32, "learning_rate": 1e-3, "normalize_advantage": False, "seed": 0}
+    model = DualCriticPPO(policy, make_vec_env(Recall, 8), **settings).learn(5000)
     assert low <= evaluate_policy(model, model.get_env(), 100)[0] <= high
+
+
+class ByteDones(VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        observations, rewards, dones, infos = self.venv.step_wait()
+        return observations, rewards, dones.astype(np.uint8), infos
+
+
+def test_dones_may_be_integers():
+    plain, as_bytes = (recurrent(wrap(scripted_envs())).learn(64) for wrap in (lambda venv: venv, ByteDones))
+    assert_array_equal(weights(as_bytes.policy), weights(plain.policy))
 
 
 def test_a_run_resumes_and_is_evaluated(tmp_path):

@@ -9,7 +9,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 from torch import nn
 
 from sb3_explore import BonusSAC, from_preset
-from sb3_explore.algorithms.soft_networks import AutogradActor, AutogradCritics, FlatActor, FlatCritics
+from sb3_explore.algorithms.sac_update import AutogradCritics, AutogradSACActor, FlatCritics, FlatSACActor
 from tests.toys import FORCES, AtRolloutEnd, Goals, Probe, envs_for, probe_scores, scripted_envs, tiny, weights
 
 SMALL = {"net_arch": [8]}
@@ -18,16 +18,16 @@ SMALL = {"net_arch": [8]}
 @pytest.mark.parametrize(
     ("settings", "actor", "critics"),
     [
-        ({}, FlatActor, FlatCritics),
-        ({"n_steps": 3, "ent_coef": 0.3, "target_update_interval": 2}, FlatActor, FlatCritics),
-        ({"action_noise": NormalActionNoise(np.zeros(2), np.ones(2))}, FlatActor, FlatCritics),
-        ({"use_sde": True, "sde_sample_freq": 3}, AutogradActor, FlatCritics),
-        ({"policy_kwargs": SMALL | {"activation_fn": nn.Softsign, "n_critics": 3}}, AutogradActor, AutogradCritics),
+        ({}, FlatSACActor, FlatCritics),
+        ({"n_steps": 3, "ent_coef": 0.3, "target_update_interval": 2}, FlatSACActor, FlatCritics),
+        ({"action_noise": NormalActionNoise(np.zeros(2), np.ones(2))}, FlatSACActor, FlatCritics),
+        ({"use_sde": True, "sde_sample_freq": 3}, AutogradSACActor, FlatCritics),
+        ({"policy_kwargs": SMALL | {"activation_fn": nn.Softsign, "n_critics": 3}}, AutogradSACActor, AutogradCritics),
     ],
 )
 def test_with_no_bonus_it_learns_what_stock_sac_learns(settings, actor, critics):
     stock, ours = (tiny(cls, learning_rate=0.01, **settings).learn(64) for cls in (SAC, BonusSAC))
-    assert (type(ours._backends.actor), type(ours._backends.critics)) == (actor, critics)
+    assert tuple(map(type, ours._networks.training(ours, None)[:2])) == (actor, critics)
     assert_allclose(weights(ours.policy), weights(stock.policy), atol=2e-5)
     for name, value in stock.logger.name_to_value.items():
         assert ours.logger.name_to_value[name] == pytest.approx(value, rel=1e-3, abs=1e-5), name

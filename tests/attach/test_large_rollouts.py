@@ -9,8 +9,8 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import DualCriticPPO, FigureCallback, SimHash
-from sb3_explore.attach import reward as reward_module
-from sb3_explore.attach.recorder import Recorder
+from sb3_explore.experience import recorder as recorder_module
+from sb3_explore.experience.recorder import Recorder
 from tests.toys import (
     ATTACHED,
     PLANE,
@@ -33,7 +33,7 @@ from tests.toys import (
 def test_a_rollout_in_parts_reaches_the_bonus_as_it_happened(
     algorithm, space, values_in_a_part, is_normalized, monkeypatch
 ):
-    monkeypatch.setattr(reward_module, "_VALUES_IN_A_PART", values_in_a_part)
+    monkeypatch.setattr(recorder_module, "_VALUES_IN_A_PART", values_in_a_part)
     env = scripted_envs(space=space)
     if is_normalized and not isinstance(space, spaces.Discrete):
         env = VecNormalize(env, norm_obs_keys=None if space is PLANE else ["place"])
@@ -50,7 +50,7 @@ class Forgetful(Scripted):
 
 @pytest.mark.parametrize("algorithm", [PPO, DualCriticPPO])
 def test_a_rollout_of_pictures_is_held_once(algorithm, monkeypatch):
-    monkeypatch.setattr(reward_module, "_VALUES_IN_A_PART", 2**16)
+    monkeypatch.setattr(recorder_module, "_VALUES_IN_A_PART", 2**16)
     env = scripted_envs([[(50, True)]], Forgetful, space=spaces.Box(0, 255, (1, 64, 64), np.uint8))
     model, callbacks = attach(algorithm, SimHash(), env, n_steps=1024, batch_size=1024, n_epochs=1)
     peaks = AtRolloutEnd(lambda model: tracemalloc.get_traced_memory()[0] / model.rollout_buffer.observations.nbytes)

@@ -13,7 +13,6 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import BonusCallback, BonusDQN, CountBonus, EpisodicCount, UsageError
-from sb3_explore.algorithms.replay import ReplaySample
 from sb3_explore.core.transitions import map_arrays
 from tests.toys import (
     OFF_POLICY,
@@ -44,7 +43,9 @@ def on_each_sample(model, look):
 
     def sample():
         if isinstance(model, BonusDQN):
-            return ReplaySample(*map_arrays(th.as_tensor, list(model._sample(32))))
+            rows, rewards, *_ = model.sample_replay(32)
+            observations, totals = map_arrays(th.as_tensor, [rows.observations, rewards.task + rewards.intrinsic])
+            return rows._replace(observations=observations, rewards=totals)
         return model.replay_buffer.sample(32, env=model._vec_normalize_env)
 
     def look_at_a_sample(**kwargs):

@@ -11,9 +11,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from torch import nn
 
 from sb3_explore import BonusCallback, BonusDQN, BonusSAC, DualCriticPPO, VecBonusWrapper, from_preset
-from sb3_explore.algorithms.fallback import Fallback
-from sb3_explore.attach.scale import AutoScale
-from sb3_explore.attach.standardizing import RewardMoments
+from sb3_explore.algorithms.ppo import Fallback
+from sb3_explore.attach.scale import AutoScale, RewardMoments
 from tests.toys import (
     OWN,
     AtRolloutEnd,
@@ -33,6 +32,7 @@ from tests.toys import (
 def test_rewards_are_centred_by_the_best_constant_value():
     # Three steps of reward 1 at γ = 0.5, the last terminal: V = 3/(0.5 + 0.5 + 1), and the errors are ¼, ¼ and −½.
     moments = RewardMoments()
+    moments.update(np.ones(3), np.array([0.5, 0.5, 1]))
     standard = moments.standardize(np.ones(3), np.array([0.5, 0.5, 0]), gamma=0.5)
     assert (moments.value, moments.deviation) == pytest.approx((1.5, 0.125**0.5))
     assert_allclose(standard, np.array([0.25, 0.25, -0.5]) * (0.75 / 0.125) ** 0.5)
@@ -49,7 +49,8 @@ def test_the_moments_do_not_depend_on_the_batches():
 
 @pytest.mark.parametrize("reward", [0, -1, 1e-3, 1000.1])
 def test_the_same_reward_at_every_step_is_flat(reward):
-    assert not RewardMoments().standardize(np.full(999, np.float32(reward)), np.full(999, 0.99), 0.99).any()
+    (moments := RewardMoments()).update(rewards := np.full(999, np.float32(reward)), np.full(999, 0.01))
+    assert not moments.standardize(rewards, np.full(999, 0.99), 0.99).any()
 
 
 def weights_of_call(scale, steps, chunks=10, flat_chunks=0):
@@ -153,7 +154,7 @@ def test_when_the_task_takes_the_lead_the_best_policy_comes_back(last_return, ke
     for number, episode_return in enumerate([1, 5, 3, last_return], start=1):
         nn.init.constant_(policy.bias, number)
         moments.value = number
-        has_come_back = fallback.follow(policy, moments, [{"r": episode_return}] * 20, bonus_leads=number < 4)
+        has_come_back = fallback.restores_best(policy, moments, [{"r": episode_return}] * 20, bonus_leads=number < 4)
     assert (policy.bias.item(), moments.value, has_come_back, fallback) == (kept, kept, kept == 2, Fallback())
 
 
@@ -216,4 +217,4 @@ def test_a_cost_at_every_step_is_flat_with_no_discount_too():
 def test_hers_rewards_are_scaled_and_not_shifted():
     env = scripted_envs([[(4, True)]], Goals, reward=7.0)
     model = tiny(BonusDQN, env, normalize_reward=True, gamma=0.8, replay_buffer_class=HerReplayBuffer).learn(16)
-    assert_allclose(model._sample(32).rewards, 0.6)
+    assert_allclose(model.sample_replay(32).rewards.task, 0.6)

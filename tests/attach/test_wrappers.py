@@ -74,8 +74,8 @@ def test_a_step_is_scored_before_it_is_counted_and_a_frozen_wrapper_counts_nothi
 def test_freezing_holds_the_automatic_scale_too():
     env = vectorised(CountBonus(), env=Scripted(space=ONE_CELL, reward=-1.0))
     play(env, 20)
-    coef, env.training = env.payer.coef, False
-    assert_allclose(play(env, 20)[0], -1 + coef * (20**-0.5 - env.payer.scale.scores.value), rtol=1e-6)
+    coef, env.training = env.intrinsic_reward.coef, False
+    assert_allclose(play(env, 20)[0], -1 + coef * (20**-0.5 - env.intrinsic_reward.scale.scores.value), rtol=1e-6)
     assert coef > 0
 
 

@@ -7,10 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecTransposeImage
 
 from sb3_explore import RND, Bonus, EpisodicCount, Transitions, VecBonusWrapper, check_bonus, make_bonus
-from sb3_explore.attach.recorder import Recorder
 from sb3_explore.bonuses import BONUSES
 from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.core.transitions import map_arrays
+from sb3_explore.experience.recorder import Recorder
 from sb3_explore.features.inputs import Frames
 from tests.bonuses.steps import ready, steps
 from tests.toys import Scripted, scripted_envs

@@ -6,7 +6,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import FigureCallback, Transitions
-from sb3_explore.attach.recorder import Recorded
+from sb3_explore.experience.recorder import Recorded
 from sb3_explore.experiments.runs.coverage import MOST_KEYS, MOST_POINTS, Coverage
 
 

@@ -13,8 +13,7 @@ from torch import nn
 
 from sb3_explore import GridExtractor
 from sb3_explore.networks import AutogradNetwork, Backends, FlatNetwork, Mlp, choose_network
-from sb3_explore.networks.flat import can_stack
-from sb3_explore.networks.threads import one_blas_thread
+from sb3_explore.networks.flat import can_stack, one_blas_thread
 from tests.toys import weights
 
 ROWS = np.linspace(-3, 3, 10, dtype=np.float32).reshape(5, 2)

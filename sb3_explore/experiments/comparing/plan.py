@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from sb3_explore.attach.normalization import original_space
 from sb3_explore.bonuses.names import BONUSES
 from sb3_explore.errors import UsageError
+from sb3_explore.experience.recorder import original_space
 from sb3_explore.experiments.algorithms import ALGORITHMS
 from sb3_explore.experiments.runs.coverage import VisitMap
 from sb3_explore.experiments.runs.folder import RunFolder

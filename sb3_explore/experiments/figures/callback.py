@@ -10,10 +10,10 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.vec_env import DummyVecEnv, unwrap_vec_wrapper
 
 from sb3_explore.attach import BonusWrapper, VecBonusWrapper
-from sb3_explore.attach.normalization import original_space
 from sb3_explore.attach.saving import saved_bonus
 from sb3_explore.core import Bonus
 from sb3_explore.errors import check_bool, check_integer
+from sb3_explore.experience.recorder import original_space
 from sb3_explore.experiments.figures.live import HeatmapFigure, LiveFigure, ReturnFigure
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.runs.coverage import VisitsCallback

@@ -14,10 +14,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_normalization
 
-from sb3_explore.attach.patches import PROGRESS_OVERRIDE
 from sb3_explore.attach.saving import goes_on_from, saved_state
 from sb3_explore.core.snapshots import restore
 from sb3_explore.errors import UsageError
+from sb3_explore.experience.patches import PROGRESS_OVERRIDE
 from sb3_explore.experiments.algorithms import algorithm_class
 from sb3_explore.experiments.runs.build import channels_first, device
 from sb3_explore.experiments.runs.folder import AgentFiles, RunFolder

@@ -10,12 +10,10 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_explore.attach.normalization import original_space
-from sb3_explore.attach.recorder import Recorded, Recorder, taken_actions
-from sb3_explore.attach.reward import IntrinsicReward
 from sb3_explore.core import Bonus, Observations, Transitions
 from sb3_explore.core.transitions import take
 from sb3_explore.errors import UsageError, check_integer
+from sb3_explore.experience.recorder import Recorded, Recorder, original_space, taken_actions
 from sb3_explore.features.cells import Cells
 from sb3_explore.features.spaces import Selection, categories, finite_bounds, flat_size, rows_at_once
 
@@ -111,8 +109,7 @@ class CoverageCallback(BaseCallback):
         super().__init__()
         self._coverage: Coverage | None = None
         self._recorder: Recorder | None = None
-        #: Whose recorder that is; None for this callback's own.
-        self._reward: IntrinsicReward | None = None
+        self._has_own_recorder = False
         self._waiting: list[Recorded] = []
         self._waiting_rows = 0
 
@@ -124,10 +121,8 @@ class CoverageCallback(BaseCallback):
     def count_cells(self) -> Coverage:
         """Return the coverage up to the latest recorded step."""
         assert self._coverage is not None, "The callback has not been given to a model yet."
-        if self._reward is not None:
-            self._reward.flush()
-        elif self._recorder is not None and len(self._recorder):
-            self._recorder.take()
+        if self._recorder is not None:
+            self._recorder.flush()
         self._count_waiting()
         return self._coverage
 
@@ -148,24 +143,21 @@ class CoverageCallback(BaseCallback):
 
     def _on_training_start(self) -> None:
         self._stop_recording()
-        reward = getattr(getattr(self.model, "bonus_state", None), "reward", None)
-        # Only while it records is a recorder open. A bonus may be left over from an earlier call of learn.
-        if reward is not None and reward.recorder is not None and reward.recorder.is_open:
-            reward.flush()
-            self._reward, self._recorder = reward, reward.recorder
-        else:
-            self._recorder = Recorder(self.training_env, self.model._last_obs)
+        shared = Recorder.shared_on(self.training_env)
+        self._recorder, self._has_own_recorder = shared or Recorder(self.training_env, self.model._last_obs), not shared
+        if self._has_own_recorder:
             self._recorder.open()
+        self._recorder.flush()  # any earlier steps are not this callback's
         self._recorder.listeners.append(self._listen)
 
     def _on_step(self) -> bool:
         if self._recorder is not None and not self._recorder.is_open:  # another callback has replaced the bonus
             CoverageCallback._on_training_start(self)
         seen, recorder = self.locals, self._recorder
-        if self._reward is None and recorder is not None:
-            waiting = recorder.record(taken_actions(seen), seen["new_obs"], seen["dones"].tolist(), seen["infos"])
-            if waiting * recorder.n_envs >= self._rows_at_once:
-                recorder.take()
+        if self._has_own_recorder and recorder is not None:
+            recorder.record(taken_actions(seen), seen["new_obs"], seen["dones"].tolist(), seen["infos"])
+            if recorder.new_rows >= self._rows_at_once:
+                recorder.take_new_steps()
         return True
 
     def _on_training_end(self) -> None:
@@ -175,9 +167,9 @@ class CoverageCallback(BaseCallback):
         if self._recorder is not None:
             self.count_cells()
             self._recorder.listeners[:] = [other for other in self._recorder.listeners if other != self._listen]
-            if self._reward is None:
+            if self._has_own_recorder:
                 self._recorder.close()
-        self._reward = self._recorder = None
+        self._recorder = None
 
     def close(self) -> None:
         """Undo what recording changed on the environment."""

@@ -9,9 +9,9 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_explore.attach.patches import replacing_progress
 from sb3_explore.core import Bonus, Transitions
 from sb3_explore.errors import UsageError
+from sb3_explore.experience.patches import replacing_progress
 from sb3_explore.experiments.runs.agents import start_from
 from sb3_explore.experiments.runs.build import (
     bonus_keywords,

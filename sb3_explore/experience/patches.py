@@ -1,17 +1,22 @@
-"""Every method and attribute that we replace on another library's object, each with its undo."""
+"""Every method and attribute that we replace on another library's object, with its undo where it needs one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
-from typing import Any, TypeAlias
+from types import MethodType
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, VecNormalize
 
+from sb3_explore.core.transitions import map_arrays
 from sb3_explore.envs.vector import step_in_process
+from sb3_explore.experience.rollout import DualRolloutBuffer, dual_buffer_class
+from sb3_explore.networks.autograd import unrounded
 
 Undo: TypeAlias = Callable[[], None]
 
@@ -66,6 +71,26 @@ def _step_and_keep_finals(step_wait: Callable[[], Any]) -> Any:
 def monitor_beneath(normalizer: VecNormalize) -> Undo:
     """Put a monitor where it sees the task's own rewards."""
     return _replace(normalizer, "venv", VecMonitor(normalizer.venv))
+
+
+def keep_digits(policy: BasePolicy) -> None:
+    """Have ``predict`` pass observations to the extractor unrounded. This lasts as long as the policy."""
+    vars(policy)["obs_to_tensor"] = MethodType(_obs_to_tensor, policy)
+
+
+def _obs_to_tensor(policy: BasePolicy, observation: Any) -> tuple[Any, bool]:
+    tensors, is_batch = type(policy).obs_to_tensor(policy, observation)
+    return map_arrays(unrounded, tensors), is_batch
+
+
+_obs_to_tensor.__name__ = "obs_to_tensor"  # which is how pickle finds a method again
+
+
+def with_dual_columns(buffer: RolloutBuffer) -> DualRolloutBuffer:
+    """Mix our class into this buffer's. A model makes its buffer anew when it is loaded, so this needs no undo."""
+    if not isinstance(buffer, DualRolloutBuffer):
+        buffer.__class__ = dual_buffer_class(type(buffer))
+    return cast(DualRolloutBuffer, buffer)
 
 
 @contextmanager

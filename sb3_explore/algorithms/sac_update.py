@@ -1,26 +1,28 @@
-"""SAC's actor and critics, on either back end."""
+"""SAC's actor and critics on either back end, and its gradient step (Haarnoja et al., 2018)."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from stable_baselines3.common.policies import ContinuousCritic
-from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN, Actor
+from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN, Actor, MultiInputPolicy, SACPolicy
 from torch import nn
 
+from sb3_explore.algorithms.policies import BonusQCritic
 from sb3_explore.core import Observations
 from sb3_explore.features.preprocessing import encoding_of
 from sb3_explore.formulas.distributions import Draw, squashed_gaussian
-from sb3_explore.networks import AutogradNetwork, Backends, FlatNetwork, Mlp
-from sb3_explore.networks.adam import FlatAdam
+from sb3_explore.formulas.losses import lowest_value, squared_error
+from sb3_explore.networks import AutogradNetwork, Backends, FlatNetwork, Mlp, choose_network, no_network
 from sb3_explore.networks.autograd import clip_gradients, fuse, to_numpy
 from sb3_explore.networks.layers import Heads
 
 
-class FlatActor:
+class FlatSACActor:
     """It draws the same random numbers from torch as stock SAC does."""
 
     def __init__(self, mlps: Sequence[Mlp], *_: Any) -> None:
@@ -38,21 +40,21 @@ class FlatActor:
         actions, log_probs, self._backward = self._draw(self.network.forward(self.network.encode(observations)))
         return actions, log_probs
 
-    def descend(self, of_actions: np.ndarray, of_log_prob: float) -> None:
+    def descend(self, grad_actions: np.ndarray, grad_log_prob: float) -> None:
         """Take a step on a loss with these gradients at the latest actions, and at each log-probability."""
-        self.network.backward(self._backward(of_actions, of_log_prob))
+        self.network.backward(self._backward(grad_actions, grad_log_prob))
         self.network.step()
 
 
-class AutogradActor:
+class AutogradSACActor:
     """Any actor, through its own ``action_log_prob``."""
 
     def __init__(self, actor: Actor, optimizer: th.optim.Optimizer) -> None:
         self.network = AutogradNetwork(actor.action_log_prob, [actor], optimizer)
         self.predict, self.forward = self.network.predict, self.network.forward
 
-    def descend(self, of_actions: np.ndarray, of_log_prob: float) -> None:
-        self.network.backward((of_actions, np.full(len(of_actions), of_log_prob)))
+    def descend(self, grad_actions: np.ndarray, grad_log_prob: float) -> None:
+        self.network.backward((grad_actions, np.full(len(grad_actions), grad_log_prob)))
         self.network.step()
 
 
@@ -130,7 +132,11 @@ class AutogradCritics:
         return to_numpy(self._actions.grad)  # type: ignore[arg-type]
 
 
-def _actor_as_mlps(actor: Any, optimizer: th.optim.Optimizer) -> list[Mlp] | None:
+SACActor: TypeAlias = FlatSACActor | AutogradSACActor
+Critics: TypeAlias = FlatCritics | AutogradCritics
+
+
+def _sac_actor_as_mlps(actor: Any, optimizer: th.optim.Optimizer | None) -> list[Mlp] | None:
     is_stock = type(actor) is Actor and type(actor.action_dist) is SquashedDiagGaussianDistribution
     if not is_stock or type(actor.latent_pi) is not nn.Sequential:
         return None
@@ -149,27 +155,107 @@ def _critics_as_mlps(critic: Any, optimizer: Any, bonus_q_net: Any, bonus_optimi
     return [Mlp(encode, list(q_net), own) for q_net, own in q_nets]
 
 
-def _critics_backends() -> Backends[FlatCritics | AutogradCritics]:
+def _sac_policy_as_mlps(policy: Any) -> list[Mlp] | None:
+    return _sac_actor_as_mlps(policy.actor, None) if type(policy) in (SACPolicy, MultiInputPolicy) else None
+
+
+def _critics_backends() -> Backends[Critics]:
     return Backends(_critics_as_mlps, FlatCritics, AutogradCritics)
 
 
 @dataclass(eq=False)
-class SoftNetworks:
-    """The actor, the critics and their targets, as they were last chosen."""
+class SACNetworks:
+    """Gives the back ends that suit the actor and the critics as they are now."""
 
-    actor_backends: Backends[FlatActor | AutogradActor] = field(
-        default_factory=lambda: Backends(_actor_as_mlps, FlatActor, AutogradActor)
+    _acting: Backends[Any] = field(default_factory=lambda: Backends(_sac_policy_as_mlps, FlatSACActor, no_network))
+    _actor: Backends[SACActor] = field(
+        default_factory=lambda: Backends(_sac_actor_as_mlps, FlatSACActor, AutogradSACActor)
     )
-    critics_backends: Backends[FlatCritics | AutogradCritics] = field(default_factory=_critics_backends)
-    targets_backends: Backends[FlatCritics | AutogradCritics] = field(default_factory=_critics_backends)
-    actor: FlatActor | AutogradActor = field(init=False)
-    critics: FlatCritics | AutogradCritics = field(init=False)
-    targets: FlatCritics | AutogradCritics = field(init=False)
-    #: The one that is among the critics, if any.
-    bonus_critic: nn.Module | None = None
-    ent_coef_adam: FlatAdam | None = None
-    #: Rows that were drawn for the next gradient steps, each with its intrinsic rewards.
-    batches_ahead: list[Any] = field(default_factory=list)
+    _critics: Backends[Critics] = field(default_factory=_critics_backends)
+    _targets: Backends[Critics] = field(default_factory=_critics_backends)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SoftNetworks, ()
+    def acting(self, policy: nn.Module) -> FlatSACActor | None:
+        """Return the policy's actor, or None unless NumPy can do just what the policy does."""
+        return choose_network(self._acting, policy, to_train=False)
+
+    def training(self, model: Any, bonus: BonusQCritic | None) -> tuple[SACActor, Critics, Critics]:
+        """Return the model's actor, its critics and their targets."""
+        online, target = ((bonus.q_net, bonus.optimizer), bonus.q_net_target) if bonus else ((None, None), None)
+        return (
+            choose_network(self._actor, model.actor, model.actor.optimizer),
+            choose_network(self._critics, model.critic, model.critic.optimizer, *online),
+            choose_network(self._targets, model.critic_target, None, target, None, to_train=False),
+        )
+
+
+class SACBatch(NamedTuple):
+    """The rows of one gradient step.
+
+    :param bonus_rewards: without their ``weight``; None while the bonus's critic rests
+    :param size_of_sum: what the actor divides Q + weight·Q_bonus by
+    """
+
+    observations: Observations
+    actions: np.ndarray
+    next_observations: Observations
+    discounts: np.ndarray
+    rewards: np.ndarray
+    bonus_rewards: np.ndarray | None
+    error_limits: np.ndarray | None
+    weight: float
+    size_of_sum: float
+
+
+class Temperature(NamedTuple):
+    """α, with what learns it unless it is fixed."""
+
+    fixed: th.Tensor | None
+    log_ent_coef: th.Tensor | None
+    optimizer: th.optim.Optimizer | None
+    target_entropy: float
+
+    def step(self, entropy: float) -> dict[str, float]:
+        """Return α and its loss, and then move it so that the policy's entropy nears its target."""
+        if self.optimizer is None or self.log_ent_coef is None:
+            return {"ent_coef": float(self.fixed)}  # type: ignore[arg-type]
+        log_ent_coef, surplus = self.log_ent_coef.item(), entropy - self.target_entropy
+        self.log_ent_coef.grad = th.full_like(self.log_ent_coef, surplus)
+        self.optimizer.step()
+        return {"ent_coef": math.exp(log_ent_coef), "ent_coef_loss": log_ent_coef * surplus}
+
+
+def update_sac(
+    actor: SACActor, critics: Critics, targets: Critics, temperature: Temperature, batch: SACBatch
+) -> dict[str, float]:
+    """Step α, then the critics, then the actor. Return SB3's figures under ``train/``, and the bonus critic's."""
+    task, batch_size = slice(None if batch.bonus_rewards is None else -1), len(batch.rewards)
+    actions, log_probs = actor.forward(batch.observations)
+    entropy = -float(np.add.reduce(log_probs)) / batch_size
+    metrics = temperature.step(entropy)
+    ent_coef = metrics["ent_coef"]
+
+    # The task's critics learn r + γ·(min Q̄(s′, a′) − α·log π(a′|s′)), and the bonus's learns ξ + γ·Q̄_bonus(s′, a′).
+    next_actions, next_log_probs = actor.predict(batch.next_observations)
+    next_values = targets.predict(targets.encode(batch.next_observations), next_actions)
+    inputs = critics.encode(batch.observations)
+    errors = critics.forward(inputs, batch.actions).copy()
+    errors[task] -= batch.rewards + batch.discounts * (np.minimum.reduce(next_values[task]) - ent_coef * next_log_probs)
+    if batch.error_limits is not None:
+        errors[task] = errors[task].clip(-batch.error_limits, batch.error_limits)
+    metrics["critic_loss"], gradients = squared_error(errors[task].T, weight=0.5)
+    if batch.bonus_rewards is not None:
+        errors[-1] -= batch.bonus_rewards + batch.discounts * next_values[-1]
+        metrics["bonus_critic_loss"], grad_bonus_values = squared_error(errors[-1], weight=0.5)
+        gradients = np.column_stack([gradients, grad_bonus_values])
+    critics.descend(np.ascontiguousarray(gradients.T))
+
+    # The actor maximises min Q + weight·Q_bonus + α·entropy.
+    values = critics.forward(inputs, actions)
+    value, gradients = lowest_value(values[task])
+    if batch.bonus_rewards is not None:
+        value = (value + batch.weight * float(np.add.reduce(values[-1])) / batch_size) / batch.size_of_sum
+        gradients = (
+            np.vstack([gradients, np.full(batch_size, batch.weight / batch_size, np.float32)]) / batch.size_of_sum
+        )
+    actor.descend(critics.action_gradients(-gradients), ent_coef / batch_size)
+    return metrics | {"actor_loss": -ent_coef * entropy - value}

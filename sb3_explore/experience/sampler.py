@@ -1,0 +1,236 @@
+"""Drawing rows from replay, for ``BonusDQN``, ``BonusSAC`` and ``BonusCallback``, with any buffer."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_explore.core import Observations
+from sb3_explore.errors import UsageError
+from sb3_explore.experience import patches
+from sb3_explore.experience.replay import gather_observations, is_stock_buffer, next_observations
+from sb3_explore.features.spaces import batches_at_once
+from sb3_explore.formulas.returns import n_step_weights, outlier_limit
+
+Batch = TypeVar("Batch")
+
+_MOST_ROWS_AHEAD = 64
+# In a small buffer each new row matters. So none waits until there are this many, and then a 32nd of them at most.
+_LEAST_STORED_ROWS = 1024
+_STORED_OVER_WAITING = 32
+# Outliers are looked for anew when replay has gained this share of rows.
+_SHARE_BETWEEN_LOOKS = 1 / 16
+
+
+class Windows(NamedTuple):
+    """The steps whose rewards a sample sums: one a row, or for n-step returns up to n.
+
+    :param indices: of every step that counts, row by row. They are also where its named columns are read.
+    :param weights: None for one step a row; else [rows, n], with γᵏ for each step that counts and 0 for the others
+    """
+
+    indices: np.ndarray
+    weights: np.ndarray | None = None
+
+    def sums(self, rewards: np.ndarray) -> np.ndarray:
+        """Return each row's discounted sum of these rewards, which are one a step."""
+        if self.weights is None:
+            return rewards
+        terms = np.zeros(self.weights.shape)
+        terms[self.weights > 0] = rewards
+        return np.einsum("ij,ij->i", terms, self.weights)
+
+
+class Sample(NamedTuple):
+    """Sampled rows. With n-step returns, a row stands for its whole window.
+
+    :param discounts: γⁿ after n steps, and 0 where the last observation is terminal
+    :param windows: None if they were not asked for, and the buffer's own method drew the rows
+    """
+
+    observations: Observations
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_observations: Observations
+    discounts: np.ndarray
+    windows: Windows | None
+
+
+class Sampler:
+    """Draws from one buffer, and can keep batches that were prepared ahead.
+
+    On 32 rows NumPy's overhead is three times the arithmetic, so the batches of many gradient steps are drawn and
+    scored together. The price is that a new row waits up to 64 steps of its environment before it can be drawn.
+
+    :param is_distinct: draw each pair of a state and an action equally often
+    """
+
+    def __init__(self, buffer: ReplayBuffer, is_distinct: bool = False) -> None:
+        self.buffer, self.is_distinct = buffer, is_distinct
+        self._pairs = DistinctPairs(buffer) if is_distinct else None
+        self._ahead: list[Any] = []
+        self._conditions: Any = None
+        self._limit, self._limit_row = math.inf, 0
+
+    def draw(self, size: int, gamma: float, normalizer: VecNormalize | None, needs_windows: bool = True) -> Sample:
+        """Return what the buffer's own ``sample`` would give. From any but a plain one, observations are tensors."""
+        buffer = self.buffer
+        if not is_stock_buffer(buffer):
+            (own,), windows = self.draw_own(size, 1, normalizer, needs_windows)
+            actions, rewards = own.actions.numpy(force=True), own.rewards.numpy(force=True).ravel()
+            return Sample(own.observations, actions, rewards, own.next_observations, discounts_of(own, gamma), windows)
+        first = last = self._uniform_indices(size) if self._pairs is None else self._pairs.draw(size)
+        windows, discounts = self._windows(first), gamma
+        if windows.weights is not None:
+            lengths = np.count_nonzero(windows.weights, axis=1)
+            last, discounts = windows.indices.take(lengths.cumsum() - 1), buffer.gamma**lengths  # type: ignore[attr-defined]
+        observations = gather_observations(buffer.observations, first, buffer.observation_space)
+        following, rewards = next_observations(buffer, last), buffer.rewards.take(windows.indices)
+        if normalizer is not None:
+            observations, following = normalizer.normalize_obs(observations), normalizer.normalize_obs(following)
+            rewards = normalizer.normalize_reward(rewards)
+        goes_on = buffer.dones.take(last) <= buffer.timeouts.take(last)
+        actions = buffer.actions.reshape(buffer.rewards.size, -1).take(first, axis=0)
+        return Sample(observations, actions, windows.sums(rewards), following, goes_on * discounts, windows)
+
+    def draw_own(
+        self, batch_size: int, count: int, normalizer: VecNormalize | None, needs_windows: bool = True
+    ) -> tuple[list[Any], Windows | None]:
+        """Return ``count`` samples by the buffer's own method, and the steps in them."""
+        buffer = self.buffer
+        if not needs_windows:
+            return [buffer.sample(batch_size, env=normalizer) for _ in range(count)], None
+        with patches.noting_sampled_rows(buffer) as reads:
+            samples = [buffer.sample(batch_size, env=normalizer) for _ in range(count)]
+        indices = [i[0] * buffer.n_envs + i[1] for i in reads if isinstance(i, tuple) and np.ndim(i[1]) == 1]
+        if sum(map(len, indices)) != sum(sample.rewards.shape[0] for sample in samples):
+            name = type(buffer).__name__
+            raise UsageError(
+                f"Cannot tell which rows {name} sampled: it must read self.actions[rows, envs] once a row."
+            )
+        return samples, self._windows(np.concatenate(indices))
+
+    def _uniform_indices(self, size: int) -> np.ndarray:
+        """Draw the rows that a plain buffer's own ``sample`` would draw."""
+        buffer = self.buffer
+        if buffer.full and buffer.optimize_memory_usage:
+            rows = (np.random.randint(1, buffer.buffer_size, size) + buffer.pos) % buffer.buffer_size
+        else:
+            rows = np.random.randint(0, buffer.size(), size)
+        return rows if buffer.n_envs == 1 else rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
+
+    def _windows(self, indices: np.ndarray) -> Windows:
+        """Return the windows that begin at these steps. As in SB3, they stop at an episode's end or the newest row."""
+        buffer = self.buffer
+        if (n_steps := getattr(buffer, "n_steps", 1)) == 1:
+            return Windows(indices)
+        indices = (indices[:, None] + np.arange(0, n_steps * buffer.n_envs, buffer.n_envs)) % buffer.rewards.size
+        ends = np.logical_or(buffer.dones.take(indices), buffer.timeouts.take(indices))
+        ends |= indices // buffer.n_envs == (buffer.pos - 1) % buffer.buffer_size
+        weights = n_step_weights(ends, buffer.gamma)  # type: ignore[attr-defined]
+        return Windows(indices[weights > 0], weights)
+
+    def centring_discounts(self, discounts: np.ndarray) -> np.ndarray:
+        """Return the discounts that tell what a constant value would predict of these rows' rewards.
+
+        HER's episodes do not end at their new goals, so the few real ends say nothing of how much its rows are worth.
+        """
+        return np.ones(len(discounts)) if isinstance(self.buffer, HerReplayBuffer) else discounts
+
+    def reward_limit(self, normalizer: VecNormalize | None) -> float:
+        """Return the size beyond which a sampled reward is an outlier among those that replay holds."""
+        buffer, rows = self.buffer, self.buffer.size()
+        if isinstance(buffer, HerReplayBuffer) or (normalizer is not None and normalizer.norm_reward):
+            return math.inf  # the sampled rewards are not the stored ones
+        if (buffer.pos - self._limit_row) % buffer.buffer_size >= _SHARE_BETWEEN_LOOKS * rows:
+            terminated = buffer.dones[:rows] > buffer.timeouts[:rows]
+            self._limit = outlier_limit(buffer.rewards[:rows], terminated, getattr(buffer, "n_steps", 1))
+            self._limit_row = buffer.pos
+        return self._limit
+
+    def most_batches(self, batch_size: int) -> int:
+        """Return how many batches may be drawn in one call of :meth:`draw`."""
+        buffer = self.buffer
+        # With several environments, one large draw would use the random numbers in another order than SB3 does.
+        if not is_stock_buffer(buffer) or 1 < buffer.n_envs < _LEAST_STORED_ROWS / max(buffer.size(), 1):
+            return 1
+        return batches_at_once(buffer.observation_space, batch_size)
+
+    def most_rows_ahead(self) -> int:
+        """Return how many rows the buffer may gain while prepared batches are still in use."""
+        if (rows := self.buffer.size()) * self.buffer.n_envs < _LEAST_STORED_ROWS or self.buffer.optimize_memory_usage:
+            return 0
+        return min(_MOST_ROWS_AHEAD, rows // _STORED_OVER_WAITING)
+
+    def next_batch(self, conditions: Any, prepare: Callable[..., list[Batch]], *args: Any) -> Batch:
+        """Return the next prepared batch. If there is none, or its ``conditions`` have changed, ``prepare`` more."""
+        if not self._ahead or conditions != self._conditions:
+            self._ahead, self._conditions = prepare(*args)[::-1], conditions
+        return self._ahead.pop()
+
+    def drop_batches(self) -> None:
+        self._ahead = []
+
+
+def cut_rows(column: Any, count: int) -> Sequence[Any]:
+    """Return ``count`` equal runs of the rows of an array, a tensor or a dict of them."""
+    if count == 1:
+        return [column]
+    if isinstance(column, dict):
+        parts = zip(*(cut_rows(part, count) for part in column.values()), strict=True)
+        return [dict(zip(column, own, strict=True)) for own in parts]
+    return column.reshape(count, -1, *column.shape[1:])
+
+
+def discounts_of(samples: Any, gamma: float) -> np.ndarray:
+    """Return γⁿ for each row of what a buffer's own ``sample`` gave, and 0 where it terminates."""
+    discounts = gamma if getattr(samples, "discounts", None) is None else samples.discounts.numpy(force=True).ravel()
+    return (1 - samples.dones.numpy(force=True).ravel().astype(np.float64)) * discounts
+
+
+class DistinctPairs:
+    """Draws each pair (s, a) in a buffer equally often, by its latest step, however often the agent has tried it."""
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self.buffer = buffer
+        self._start()
+
+    def _start(self) -> None:
+        # The first len(self._slots) entries of both arrays are in use.
+        self._indices, self._keys = np.zeros((2, self.buffer.rewards.size), np.int64)
+        self._slots: dict[int, int] = {}
+        self._key_at: dict[int, int] = {}
+        self._size = self._pos = 0
+
+    def draw(self, count: int) -> np.ndarray:
+        if self.buffer.size() < self._size:  # it was reset
+            self._start()
+        buffer = self.buffer
+        new_rows = (buffer.pos - self._pos) % buffer.buffer_size if self._size else buffer.size()
+        for row in range(buffer.pos - new_rows, buffer.pos):
+            for env in range(buffer.n_envs):
+                self._add(row % buffer.buffer_size, env)
+        self._size, self._pos = buffer.size(), buffer.pos
+        return self._indices.take(np.random.randint(0, len(self._slots), count))
+
+    def _add(self, row: int, env: int) -> None:
+        stored, index = self.buffer.observations, row * self.buffer.n_envs + env
+        arrays = *(stored.values() if isinstance(stored, dict) else [stored]), self.buffer.actions
+        key = hash(b"".join([array[row, env].tobytes() for array in arrays]))
+        if index in self._key_at:
+            self._forget(self._key_at.pop(index))
+        if key in self._slots:
+            del self._key_at[self._indices.item(self._slots[key])]
+        slot = self._slots.setdefault(key, len(self._slots))
+        self._indices[slot], self._keys[slot], self._key_at[index] = index, key, key
+
+    def _forget(self, key: int) -> None:
+        """Drop a pair whose latest row was overwritten. The last pair takes its slot."""
+        slot, last = self._slots.pop(key), len(self._slots)
+        if slot != last:
+            self._indices[slot], self._keys[slot] = self._indices[last], self._keys[last]
+            self._slots[self._keys.item(slot)] = slot
