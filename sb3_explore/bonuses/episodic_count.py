@@ -31,33 +31,33 @@ class VisitMemory(EpisodeMemory):
         self._cells = Cells(list(self._selection.spaces.values()), bins, bounds)
         self._first_visit_only = first_visit_only
         self._counts: list[dict[int, int]] = [{} for _ in range(n_envs)]
+        #: Of each running episode; None while all have been zero.
         self._origins: np.ndarray | None = None
 
     def begin(self, envs: np.ndarray, observations: Observations) -> None:
         keys, origins = self._first_cells(observations)
         for env, key in zip(envs, keys, strict=True):
             self._counts[env] = {key: 1}
-        if origins is not None:
-            if self._origins is None:
-                self._origins = np.zeros((len(self._counts), origins.shape[1]))
+        if self._origins is not None:
             self._origins[envs] = origins
 
-    def _first_cells(self, observations: Observations) -> tuple[list[int], np.ndarray | None]:
+    def _first_cells(self, observations: Observations) -> tuple[list[int], Any]:
         """Return the keys of these first observations, and the origins of their episodes."""
         arrays = self._selection(observations)
-        origins = self._cells.origins_at(arrays)
-        return self._cells(arrays, origins), origins
+        if (origins := self._cells.origins_at(arrays)) is not None and self._origins is None:
+            self._origins = np.zeros((len(self._counts), origins.shape[1]))
+        return self._cells(arrays, origins), 0 if origins is None else origins
 
     def visit(self, step: Transitions) -> np.ndarray:
         return self._factors(self._cells(self._selection(step.next_observations), self._origins), {})
 
     def visit_all(self, steps: Transitions, dones: np.ndarray, starts: Observations) -> np.ndarray:
         ended, n_envs = dones.ravel().nonzero()[0], len(self._counts)
-        first_keys, first_origins = self._first_cells(take(starts, ended)) if len(ended) else ([], None)
+        first_keys, first_origins = self._first_cells(take(starts, ended)) if len(ended) else ([], 0)
         origins, episodes = self._origins, None
         if origins is not None:
             # The running episodes are numbered first, and then those that begin, in order.
-            origins = origins if first_origins is None else np.concatenate([origins, first_origins])
+            origins = np.concatenate([origins, np.broadcast_to(first_origins, (len(ended), origins.shape[1]))])
             begun = np.zeros(dones.size + n_envs, np.intp)
             begun[:n_envs], begun[n_envs + ended] = np.arange(n_envs), n_envs + np.arange(len(ended))
             episodes = np.maximum.accumulate(begun.reshape(-1, n_envs)).ravel()

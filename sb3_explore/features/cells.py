@@ -16,6 +16,7 @@ from sb3_explore.features.spaces import (
     is_code_grid,
     may_hold_codes,
     nearest_whole,
+    squash,
 )
 
 # More would fall out of the processor's cache.
@@ -59,11 +60,12 @@ class Cells:
         self._cells_of_bytes: np.ndarray | None = None
 
     def origins_at(self, arrays: Sequence[np.ndarray]) -> np.ndarray | None:
-        """Return, for each row, the origin of a grid that is finest there; or None if all dimensions have bounds."""
+        """Return, for each row, the origin of a grid that is finest there; or None if all of them are zero."""
         if not len(self._unbounded):
             return None
         values = np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1, dtype=float)
-        return nearest_whole(values) * self._is_unbounded
+        origins = nearest_whole(values) * self._is_unbounded
+        return origins if origins.any() else None
 
     def __call__(
         self, arrays: Sequence[np.ndarray], origins: np.ndarray | None = None, indices: np.ndarray | None = None
@@ -101,9 +103,9 @@ class Cells:
         if self._hides_codes is not None:
             codes = np.rint(values.clip(0, LARGEST_CODE))
             is_code = (codes == values) & self._hides_codes[:, columns or slice(None)]
-        if len(self._unbounded):
-            if origins is not None:
-                values -= origins
+        if origins is not None:
+            values = np.where(self._is_unbounded, squash(values - origins, origins), values)
+        elif len(self._unbounded):
             np.arcsinh(values, out=values, where=self._is_unbounded)
         # In place, since on a large grid each new array costs more than its arithmetic.
         values -= low

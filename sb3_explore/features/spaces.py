@@ -21,7 +21,7 @@ _LEAST_TILES = 16
 LARGEST_CODE = 31
 #: The asinh(x) that stands in for a missing bound: x is about 3.6. Larger values stay distinct.
 NOMINAL_BOUND = 2.0
-_FAR = 16
+_FAR, _VERY_FAR = 16, 256
 
 
 def finite_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -62,7 +62,18 @@ def is_wide(space: spaces.Space) -> bool:
 
 def nearest_whole(values: np.ndarray) -> np.ndarray:
     """Return the origins from which to measure these values. Adding a whole number to a value adds it to its origin."""
-    return np.floor(np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0) + 0.5)
+    return np.where(np.isfinite(values), np.floor(values.astype(np.float64) + 0.5), 0)
+
+
+def squash(shifted: np.ndarray, origins: np.ndarray | None) -> np.ndarray:
+    """Return asinh of values whose origins have been taken off.
+
+    Past a very far origin, values near zero are told apart as well, since the first reading may have been the odd one.
+    """
+    values = np.arcsinh(shifted)
+    if origins is not None and (is_far := np.abs(origins) > _VERY_FAR).any():
+        values += np.where(is_far, np.arcsinh(shifted + origins) - np.arcsinh(origins), 0)
+    return values
 
 
 def parts(space: spaces.Space) -> list[spaces.Space]:
@@ -166,9 +177,9 @@ class SquashedSelection(ShiftedSelection):
         return self._unbounded.get(index, False)
 
     def __call__(self, observations: Observations) -> list[np.ndarray]:
-        arrays = super().__call__(observations)
+        arrays, origins = super().__call__(observations), self.origins or {}
         for index, unbounded in self._unbounded.items():
-            arrays[index] = np.where(unbounded, np.arcsinh(arrays[index]), arrays[index])
+            arrays[index] = np.where(unbounded, squash(arrays[index], origins.get(index)), arrays[index])
         return arrays
 
 

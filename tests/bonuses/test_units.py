@@ -83,6 +83,13 @@ def test_the_origin_is_saved(name, tmp_path):
     assert_array_equal(loaded.score(batch), bonus.score(batch))
 
 
+@pytest.mark.parametrize("name", ["tabular", "simhash"])
+def test_an_odd_first_reading_does_not_hide_the_later_ones(name):
+    bonus = ready(make_bonus(name, {"bits": 2000} if name == "simhash" else {}), unbounded(1))
+    bonus.update(steps([[1e6], [0], [0], [4]]))
+    assert bonus.visits(steps([[1e6], [0], [4], [-4]])).tolist() == [1, 2, 1, 0]
+
+
 def test_given_bounds_stay_in_the_tasks_own_units():
     bonus = ready(CountBonus(bins=2, bounds=(100, 102)), unbounded(1))
     bonus.update(steps([[100.9]]))
