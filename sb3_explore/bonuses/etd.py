@@ -61,12 +61,17 @@ class Trajectories:
         )
 
     def draw(self, shape: tuple[int, ...], gamma: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Return the slots of states, and of states a geometric number of steps later, or at their trajectory's end."""
+        """Return the slots of states, and of later ones: k steps on, in proportion to gammaᵏ, within the trajectory.
+
+        A trajectory's last state is paired with itself.
+        """
         order = self._numbers.argsort(kind="stable")
         numbers = self._numbers[order]
         starts = rng.integers(len(order), size=shape)
-        ends = numbers.searchsorted(numbers[starts], side="right") - 1
-        return order[starts], order[np.minimum(starts + rng.geometric(1 - gamma, shape), ends)]
+        left = numbers.searchsorted(numbers[starts], side="right") - 1 - starts
+        # The geometric law has no memory, so wrapping a draw round renormalises it over the steps that are left.
+        gaps = (rng.geometric(1 - gamma, shape) - 1) % np.maximum(left, 1) + (left > 0)
+        return order[starts], order[starts + gaps]
 
     def __getitem__(self, slots: np.ndarray) -> Observations:
         return take(self._observations, slots)
@@ -147,7 +152,7 @@ class ETD(LearnedBonus):
     It is worked out when the step is collected. Each state keeps the embedding that it had then.
 
     :param feature_dim: how many numbers an embedding has; an even number
-    :param gamma: d is learned from pairs of states that lie 1/(1 − gamma) steps apart on average
+    :param gamma: d is learned from pairs of states that lie about 1/(1 − gamma) steps apart, or less in a short episode
     :param buffer_size: how many of the latest steps those pairs are drawn from; fewer if observations are large
     :param memory_size: how many of an episode's latest distinct states are kept
     :param seed: of the network and the pairs; derived from the model's if left out
@@ -192,8 +197,10 @@ class ETD(LearnedBonus):
     def embed(self, observations: Observations) -> np.ndarray:
         """Return the embeddings, between which ``formulas.quasimetric.distances`` measures d."""
         rows, size = len(self.inputs.selection(observations)[0]), self._rows_at_once
-        parts = (take(self._kept(observations), slice(start, start + size)) for start in range(0, rows or 1, size))
-        return np.concatenate([predict(self.encoder, self.inputs(part)) for part in parts])[:, :-1]
+        if rows <= size:
+            return predict(self.encoder, self.inputs(observations))[:, :-1]
+        parts = (take(self._kept(observations), slice(start, start + size)) for start in range(0, rows, size))
+        return np.concatenate(list(map(self.embed, parts)))
 
     def keys(self, observations: Observations) -> list[int]:
         """Return a number for each row. It is the same where the selected parts are."""

@@ -88,6 +88,14 @@ def test_pairs_lie_in_order_within_one_episode(script, arrival, size):
     assert set(zip(first, later, strict=True)) == {(state, state + (state + 1 in kept)) for state in kept}
 
 
+def test_the_later_state_is_geometric_over_what_is_left_of_the_episode():
+    trajectories = Trajectories(9)
+    trajectories.add(np.arange(3), np.arange(1, 4), np.zeros(3, int))
+    first, later = (trajectories[slots] for slots in trajectories.draw((40_000,), 0.5, np.random.default_rng(0)))
+    shares = np.bincount(4 * first + later).reshape(4, 4) / 10_000
+    assert_allclose(shares, [[0, 4 / 7, 2 / 7, 1 / 7], [0, 0, 2 / 3, 1 / 3], [0, 0, 0, 1], [0, 0, 0, 1]], atol=0.025)
+
+
 def test_the_learned_distance_grows_with_the_steps_between_states():
     rng, labels = np.random.default_rng(0), np.random.default_rng(1).permutation(30)
     bonus, place = ready(ETD(gamma=0.8, learning_rate=3e-3, net_arch=(32,)), spaces.Discrete(30)), 15
