@@ -3,14 +3,15 @@
 import re
 from pathlib import Path
 
-from results import choosing, first_try, hard_tasks, mountain_car, pictures
+from results import choosing, first_try, hard_tasks, mountain_car, pictures, regret
 from results.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def tables() -> dict[str, str]:
-    return first_try.tables() | mountain_car.tables() | hard_tasks.tables() | choosing.tables() | pictures.tables()
+    studies = first_try, mountain_car, hard_tasks, choosing, pictures, regret
+    return {name: text for study in studies for name, text in study.tables().items()}
 
 
 def with_tables(page: Path, made: dict[str, str]) -> str:

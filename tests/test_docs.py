@@ -1,20 +1,21 @@
 """Every ``python`` block of the docs runs, and so does every ``sb3-explore`` line of a ``bash`` block.
 
-A ``toml`` block that starts with ``# NAME.toml`` becomes that file. ``console`` blocks hold long jobs and installs:
+A block that starts with ``# NAME.toml`` or ``# NAME.py`` becomes that file. ``console`` blocks hold long jobs:
 their ``sb3-explore`` lines are parsed, and the files that they name must exist.
 """
 
 import importlib.util
+import inspect
 import re
 import runpy
 import shlex
-import sys
 from pathlib import Path
 
 import gymnasium as gym
 import pytest
 
-from sb3_explore import cli
+import sb3_explore
+from sb3_explore import cli, experiments, tabular, tuning
 from sb3_explore.experiments.comparing.packing import unpack
 from sb3_explore.experiments.settings import with_defaults
 from sb3_explore.experiments.settings.tables import differences, read_table
@@ -40,13 +41,14 @@ def commands(text):
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.syspath_prepend(tmp_path)
     namespace = {"__name__": "__main__"}
     for language, text in blocks(page):
-        if language == "python":
+        if name := re.match(r"# (\S+\.(?:toml|py))\n", text):
+            Path(name[1]).write_text(text, "utf-8")
+            importlib.invalidate_caches()
+        elif language == "python":
             exec(compile(text, page.name, "exec"), namespace)
-        elif language == "toml" and (name := re.match(r"# (\S+\.toml)\n", text)):
-            Path(name[1]).write_text(text)
         elif language == "bash":
             for arguments in commands(text):
                 assert cli.main(arguments) == 0, arguments
@@ -64,6 +66,21 @@ def test_long_commands_parse_and_links_lead_somewhere(page):
                 assert (ROOT / path).exists(), path
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("package", [sb3_explore, experiments, tuning, tabular], ids=lambda package: package.__name__)
+def test_the_reference_lists_every_export(package):
+    reference = "".join(page.read_text("utf-8") for page in (ROOT / "docs" / "api").glob("*.rst"))
+    assert set(package.__all__) <= set(re.findall(r"^\.\. auto\w+:: (\w+)", reference, re.MULTILINE))
+
+
+@pytest.mark.parametrize(("page", "name"), [("ppo", "DualCriticPPO"), ("dqn", "BonusDQN"), ("sac", "BonusSAC")])
+def test_each_keyword_of_an_algorithm_is_in_the_manual_and_the_reference(page, name):
+    algorithm = getattr(sb3_explore, name)
+    keywords = {key for key, it in inspect.signature(algorithm).parameters.items() if it.kind is it.KEYWORD_ONLY}
+    text = "".join((ROOT / "docs" / f"{each}.md").read_text("utf-8") for each in (page, "attaching"))
+    assert keywords <= set(re.findall(r"`(\w+)`", text))
+    assert keywords <= set(re.findall(r":param (\w+):", algorithm.__doc__))
 
 
 @pytest.mark.slow
@@ -87,9 +104,9 @@ def test_the_stored_runs_are_those_of_the_plan_and_todays_presets(plan, monkeypa
         pytest.importorskip("dm_control")
     if plan.parent.name == "pictures" and pytest.importorskip("minigrid") and PIXEL_TASK not in gym.registry:
         pytest.skip("This MiniGrid lacks the task.")
-    experiments = [experiment for each in comparisons for experiment in each.experiments()]
-    assert {experiment.path for experiment in experiments} == set(plan.parent.glob("results/*/*"))
-    for experiment in experiments:
+    planned_experiments = [experiment for each in comparisons for experiment in each.experiments()]
+    assert {experiment.path for experiment in planned_experiments} == set(plan.parent.glob("results/*/*"))
+    for experiment in planned_experiments:
         stored, planned = read_table(experiment.path / "settings.toml"), experiment.settings.to_table()
         assert not stored.pop("versions")["commit"].endswith("dirty")
         assert [int(row["seed"]) for row in rows(experiment.path / "seeds.csv")] == list(experiment.seeds)

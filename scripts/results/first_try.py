@@ -75,9 +75,15 @@ def task_table(title: str) -> tuple[str, list[str]]:
 
 def tables() -> dict[str, str]:
     made = {title: task_table(title) for title in COLUMNS}
-    labels = {"kept aside": "tasks kept aside from tuning", "DQN": "`--algorithm DQN`", "SAC": "`--algorithm SAC`"}
-    others = table(["at the mark", "no bonus", "default"], [[label, *made[key][1]] for key, label in labels.items()])
-    return {title: text for title, (text, _) in made.items()} | {"other first tries": others}
+    labels = {
+        "suite": "PPO, on the tasks that the defaults were tuned on",
+        "kept aside": "PPO, on held-out tasks",
+        "DQN": "`--algorithm DQN`",
+        "SAC": "`--algorithm SAC`",
+    }
+    rows = [[label, *made[title][1][-2:]] for title, label in labels.items()]
+    in_short = table(["tasks solved", "no bonus", "default"], rows)
+    return {title: text for title, (text, _) in made.items()} | {"first tries in short": in_short}
 
 
 def draw() -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from results.cells import each, middle, quantile, spell, spent, table
+from results.cells import each, middle, quantile, spell, table
 from results.runs import ROOT, read_runs
 from sb3_explore.experiments.comparing.packing import PackedRun
 from sb3_explore.experiments.figures.bands import Curves, draw_averages
@@ -33,16 +33,14 @@ def evaluated(runs: list[PackedRun], figure: str = "return") -> str:
 
 def tables() -> dict[str, str]:
     speed = ["solved", "median episodes", "lower quartile", "upper quartile"]
-    dense, whole_budget, sparse, ablations, headlines = [], [], [], [], []
+    dense, whole_budget, sparse, ablations = [], [], [], []
     for algorithm in ALGORITHMS:
-        headlines.append([algorithm])
         for exploration, bonus in BONUSES.items():
             label = f"{algorithm}, {bonus}"
             runs, whole, on_sparse = (
                 read_runs(STUDY, name, algorithm=algorithm, exploration=exploration)
                 for name in ("dense", "whole_budget", "sparse")
             )
-            headlines[-1].append(spent(*runs))
             dense.append([label, *episodes_to_solve(runs), evaluated(runs)])
             played = each([run.figures["evaluated_return"] for run in whole])
             whole_budget.append([label, each([run.board.best_return for run in whole]), played])
@@ -56,7 +54,6 @@ def tables() -> dict[str, str]:
         "whole budget": table(["", "best running average", "best agent's return"], whole_budget),
         "sparse": table(["", *speed, "best agent's length"], sparse),
         "ablations": table(["", *speed], ablations),
-        "MountainCar in short": table(["", "no bonus, tuned alike", "counts", "RND"], headlines),
     }
 
 
