@@ -28,10 +28,12 @@ _MOST_INDICES = 1024
 
 
 class BonusDQN(BonusOffPolicy, DQN):
-    """DQN toward the target ``reward_coef·r + bonus_coef·ξ + γ·max Q̄(s′, ·)``, with ξ as it is now.
+    """DQN toward the target ``reward_coef·r + bonus_coef·ξ + γ·max Q̄(s′, ·)``, where ξ is the bonus's score now.
 
     Replay holds the task's reward alone. Every keyword of :class:`~stable_baselines3.DQN` works too.
 
+    :param policy: a policy's class or name, such as ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``
+    :param env: an environment or its id, a ``VecEnv``, a Gymnasium vector environment or an envpool pool
     :param bonus: a bonus, or its class, name or import path; None is the control
     :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
     :param reward_coef: multiplies the task's reward; 0 is pure exploration

@@ -49,6 +49,8 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
     that a critic's large gradient cannot starve the actor. ``"MlpGruPolicy"``, ``"CnnGruPolicy"`` and
     ``"MultiInputGruPolicy"`` have a memory. ``ent_coef`` may be a schedule.
 
+    :param policy: a policy's class or name, such as ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``
+    :param env: an environment or its id, a ``VecEnv``, a Gymnasium vector environment or an envpool pool
     :param bonus: a bonus, or its class, name or import path; None is the control
     :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
     :param reward_coef: multiplies the task's reward; 0 is pure exploration

@@ -24,10 +24,12 @@ from sb3_explore.networks.modules import own_random_stream, polyak_average
 
 
 class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
-    """SAC whose actor maximises min Q + Q_bonus + α·entropy. Q_bonus learns from ξ as it is now.
+    """SAC whose actor maximises min Q + Q_bonus + α·entropy. Q_bonus learns from the bonus's scores as they are now.
 
     Replay holds the task's reward alone. Every keyword of :class:`~stable_baselines3.SAC` works too.
 
+    :param policy: a policy's class or name, such as ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``
+    :param env: an environment or its id, a ``VecEnv``, a Gymnasium vector environment or an envpool pool
     :param bonus: a bonus, or its class, name or import path; None is the control
     :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
     :param reward_coef: multiplies the task's reward; 0 is pure exploration

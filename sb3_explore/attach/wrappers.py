@@ -144,7 +144,12 @@ class BonusWrapper(_HoldsBonus, gym.Wrapper, gym.utils.RecordConstructorArgs):
 
 
 class VecBonusWrapper(_HoldsBonus, VecEnvWrapper):
-    """:class:`BonusWrapper` for an SB3 ``VecEnv``: one bonus, in this process, is shared by all its environments."""
+    """:class:`BonusWrapper` for an SB3 ``VecEnv``: one bonus, in this process, is shared by all its environments.
+
+    It takes the same keywords.
+
+    :param venv: a ``VecEnv``, a Gymnasium vector environment or an envpool pool
+    """
 
     def __init__(
         self,

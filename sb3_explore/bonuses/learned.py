@@ -45,6 +45,7 @@ class LearnedBonus(CheckedBonus):
     :param net_arch: the hidden layers of each network
     :param select: the indices or Dict keys that count as novel
     :param features_extractor_class: one of SB3's, in place of the built-in scaling and CNN
+    :param features_extractor_kwargs: its keywords
     :param learning_rate: Adam's
     :param batch_size: take one gradient step for each so many new steps, however they arrive.
         None takes one step for each call of ``update``.

@@ -18,6 +18,9 @@ class Normalized(Bonus):
     """Divides a bonus by the standard deviation of the scores that new steps have had so far.
 
     The result has a known size, but it fades more slowly than the bonus itself.
+
+    :param bonus: a bonus, or its class, name or import path
+    :param bonus_kwargs: keywords for a bonus given by class or name
     """
 
     def __init__(self, bonus: BonusLike, bonus_kwargs: dict[str, Any] | None = None) -> None:

@@ -74,6 +74,8 @@ def put_step(stored: Observations, row: int, observations: Observations) -> None
 class Transitions:
     """Steps as a bonus sees them: NumPy arrays with rows first, in the environment's own units.
 
+    :param observations: an array, or a dict of them for a Dict space
+    :param actions: as the environment took them
     :param next_observations: on an episode's last step, the true final observation
     :param episodic_factors: what the episode's memory made of each step when it was collected; 1 if left out
     :param envs: the environment that took each step. Only the new steps of a bonus with a memory have these.

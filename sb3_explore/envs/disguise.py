@@ -12,7 +12,7 @@ _OFFSET = 3.0
 
 
 class Disguise(gym.Wrapper, gym.utils.RecordConstructorArgs):
-    """Makes a flat Box observation unbounded, and optionally wider and noisy. The best policy stays the same.
+    """Makes a vector observation unbounded, and optionally wider and noisy. The best policy stays the same.
 
     :param scale: multiplies the observation, after a shift away from zero
     :param sensors: replaces the observation with this many fixed, smooth, random functions of it

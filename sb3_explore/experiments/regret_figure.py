@@ -32,7 +32,12 @@ def draw_regret(axes: Axes, regrets: Mapping[str, np.ndarray], title: str, *, lo
 def save_regret_figure(
     path: str | os.PathLike[str], panels: Mapping[str, Mapping[str, np.ndarray]], *, log: bool = False, columns: int = 3
 ) -> None:
-    """Save a figure with one panel of curves for each title."""
+    """Save a figure with one panel of curves for each title.
+
+    :param panels: by title, what ``compare`` returned
+    :param log: give regret a logarithmic axis
+    :param columns: how many panels stand side by side
+    """
     columns = min(columns, len(panels))
     rows = -(-len(panels) // columns)
     height = 3.6 + 0.22 * max(map(len, panels.values()))

@@ -1,4 +1,4 @@
-"""Action values that depend on a random index ξ: Q(s, a, ξ) = μ(s, a) + σ(s, a)·ξ (Li et al., 2024).
+"""Action values that depend on a random index z: Q(s, a, z) = μ(s, a) + σ(s, a)·z (Li et al., 2024).
 
 A network gives them as [rows, 1 + index_dim, actions], flattened after the rows: μ, and then the learned part of σ.
 The other part of σ is a frozen prior, so σ is large wherever training has not taught the network to cancel that.
@@ -35,6 +35,6 @@ def optimistic_values(outputs: np.ndarray, prior: np.ndarray, scale: float, indi
 def regression_targets(td_targets: np.ndarray, prior: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """Return [rows, 1 + index_dim]: what μ and the learned part of σ should be for the action that was taken.
 
-    For a standard normal ξ, the mean of (Q(s, a, ξ) − y)² is (μ − y)² + ‖σ‖². So the loss needs no draws of ξ.
+    For a standard normal z, the mean of (Q(s, a, z) − y)² is (μ − y)² + ‖σ‖². So the loss needs no draws of z.
     """
     return np.column_stack([td_targets, -prior[np.arange(len(prior)), :, actions]])

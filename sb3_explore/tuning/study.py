@@ -86,7 +86,11 @@ def tune(
     """Run or resume a study, rerun its best trials on fresh seeds, and write the winner to ``best.toml`` in ``out``.
 
     :param trials: the study's total of complete or pruned trials
+    :param workers: processes on this machine
     :param storage: a database URL; a SQLite file in ``out`` if left out
+    :param study_name: by default, the algorithm, the bonus and the environment
+    :param finalists: how many of the best trials are rerun
+    :param finalist_seeds: how many fresh seeds each of them gets
     :param grace_period: a trial whose worker has been silent for this many seconds is run again
     """
     trials, finalists = check_integer("trials", trials), check_integer("finalists", finalists)

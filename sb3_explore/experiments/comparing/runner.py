@@ -48,7 +48,9 @@ def compare(
     """Train each combination of task, algorithm and bonus on several seeds, and write results.csv and curves.png.
 
     Runs that ``out`` holds already are kept or resumed, with their stored settings wherever none is named here.
-    A run that fails is in the result's ``failed``.
+
+    The result prints as the table. Its ``runs`` are the rows of results.csv, its ``scores`` those of the table, and
+    ``failed`` holds the runs that failed.
 
     :param layers: tables of settings, each laid over the last
     :param seeds: how many, counting up from the setting ``seed``

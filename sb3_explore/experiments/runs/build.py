@@ -39,7 +39,8 @@ def from_preset(
 
     :param algorithm: chosen from the task and from ``timesteps`` if left out
     :param exploration: a bonus's name, or ``"none"``; the preset's choice if left out
-    :param settings: any other settings, such as ``seed`` or ``learning_rate``
+    :param env: a Gymnasium id, as ``ID`` or ``MODULE:ID``
+    :param settings: any other settings, such as ``timesteps``, ``seed`` or ``learning_rate``
     """
     chosen = {key: name for key, name in {"algorithm": algorithm, "exploration": exploration}.items() if name}
     resolved = Settings.resolve(chosen, env=env, **settings)

@@ -53,6 +53,7 @@ def evaluate(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Play the best agent in a run folder, and return the environment's own return and the length of each episode.
 
+    :param seed: of the episodes' starts, and of any sampled actions
     :param deterministic: act greedily, or sample. If left out, the agent acts as its policy was trained to: DQN,
         QR-DQN, TD3 and DDPG greedily, and the others by sampling.
     :param last: play the last agent instead

@@ -21,6 +21,7 @@ class EpsilonGreedy(ModelBasedAgent):
     once, so it goes as if they were tossed on the way, and its regret is that of a deterministic policy.
 
     :param epsilon: ε; 0 is the greedy learner
+    :param kwargs: those of :class:`EpisodicAgent`, and ``rewards`` and ``per_step`` as in :class:`UCBVI`
     """
 
     def __init__(self, env: gym.Env | str, horizon: int | None = None, *, epsilon: float = 0.1, **kwargs: Any) -> None:
@@ -45,6 +46,7 @@ class PosteriorSampling(ModelBasedAgent):
     Each transition row is Dirichlet(α₀ + counts), and each mean reward is Normal(Σr/(n + 1), 1/(n + 1)).
 
     :param prior_count: α₀, for each next state
+    :param kwargs: those of :class:`EpisodicAgent`, and ``rewards`` and ``per_step`` as in :class:`UCBVI`
     """
 
     def __init__(
@@ -81,6 +83,7 @@ class PolicyUCB(TabularAgent):
 
     :param bonus_scale: multiplies the bonus
     :param delta: δ, the probability that the confidence bounds fail
+    :param kwargs: those of :class:`EpisodicAgent`
     """
 
     def __init__(

@@ -138,7 +138,7 @@ class LinUCBVI(EpisodicAgent):
     Here Λ_h = λI + Σφφᵀ over the past samples, and w_h = θ̂_h + μ̂_hᵀ·V_(h+1) by ridge regression.
 
     :param features: φ as [S, A, d], or a function from an observation to [A, d]. Keep their norms near 1.
-    :param bonus_scale: c in the fixed bonus β·√(φᵀΛ_h⁻¹φ), where β = c·d·H. By default b is :class:`AdaptiveBonus`,
+    :param bonus_scale: c in the fixed bonus β·√(φᵀΛ_h⁻¹φ), where β = c·d·H. By default b is the adaptive bonus,
         with φᵀΛ_h⁻¹φ in place of 1/n.
     :param rewards: known mean rewards: [S, A], [H, S, A] or a function from an observation to [A]
     :param regularization: λ. By default 0.0001 times the largest ‖φ‖², or 1 with the fixed bonus.

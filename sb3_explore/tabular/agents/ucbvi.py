@@ -26,9 +26,10 @@ class UCBVI(ModelBasedAgent):
 
     :param confidence: the form of the bonus b: "bernstein", "hoeffding", "l1", or "bandit" for H = 1
     :param bonus_scale: multiplies b, and is 1 by default for the forms from the proofs. For "bernstein" the default is
-        :class:`AdaptiveBonus`, and a number selects the fixed bonus, which does not grow for a neglected action.
+        the adaptive bonus, and a number selects the fixed bonus, which does not grow for a neglected action.
     :param delta: δ, the probability that the confidence bounds fail. "bernstein" does not use it.
-    :param kwargs: ``rewards`` and ``per_step`` of :class:`ModelBasedAgent`, and those of :class:`EpisodicAgent`
+    :param kwargs: those of :class:`EpisodicAgent`, and two more. ``rewards`` holds known mean rewards, as [S, A] or
+        [H, S, A]. ``per_step`` keeps counts for each step, and by default follows the exposed model.
     """
 
     def __init__(

@@ -327,8 +327,6 @@ class LinearMDP(FiniteMDP):
     :param features: φ as [S, A, d]
     :param measures: μ as [S, d] or [H, S, d]
     :param reward_weights: θ as [d] or [H, d]
-
-    The other parameters are :class:`FiniteMDP`'s.
     """
 
     def __init__(
