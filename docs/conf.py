@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sphinx.application import Sphinx
+from sphinx.util.inspect import stringify_signature
 
 import sb3_explore
 
@@ -21,7 +22,7 @@ root_doc = "README"
 include_patterns = ["README.md", "CONTRIBUTING.md", "CHANGELOG.md", "docs/**"]
 exclude_patterns = [".*", "build", "runs", "studies", "tests"]
 myst_heading_anchors = 4
-smartquotes = False
+smartquotes_action = "D"  # dashes only
 
 html_theme = "furo"
 html_title = f"{project} {release}"
@@ -33,7 +34,6 @@ html_copy_source = False
 add_module_names = False
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-python_maximum_signature_line_length = 90
 
 #: The sidebar. Sphinx warns of a page that is missing here.
 SECTIONS = {
@@ -53,6 +53,13 @@ def add_sidebar(app: Sphinx, page: str, source: list[str]) -> None:
         for caption, pages in SECTIONS.items():
             entries = "\n".join(f"docs/{name}" for name in pages)
             source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{entries}\n```\n"
+
+
+def bonus_signature(app: Sphinx, what: str, name: str, obj: Any, *_: Any) -> tuple[str, None] | None:
+    """Show a bonus's own keywords, where Sphinx would show those of ``Bonus.__new__``."""
+    if what == "class" and issubclass(obj, sb3_explore.Bonus):
+        return stringify_signature(inspect.signature(obj), show_annotation=False, show_return_annotation=False), None
+    return None
 
 
 def order_parameters(app: Sphinx, what: str, name: str, obj: Any, options: Any, lines: list[str]) -> None:
@@ -77,5 +84,6 @@ def add_index(app: Sphinx, error: Exception | None) -> None:
 
 def setup(app: Sphinx) -> None:
     app.connect("source-read", add_sidebar)
+    app.connect("autodoc-process-signature", bonus_signature)
     app.connect("autodoc-process-docstring", order_parameters)
     app.connect("build-finished", add_index)

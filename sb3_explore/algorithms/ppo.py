@@ -60,7 +60,7 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
     :param episodic_bonus: whether the bonus's return stops at an episode's end
     :param normalize_bonus: divide scores by the deviation of their return, as RND does; for a given ``bonus_coef``
     :param normalize_actions: learn as if a Box's bounds were [−1, 1]; the policy still acts in the task's units. If
-        left out, it is on unless the model is stock PPO's twin, with no bonus that counts and no ``normalize_reward``.
+        left out, it is on under ``normalize_reward``, or with a bonus whose ``bonus_coef`` is not 0.
     :param value_gae_lambda: the λ of both critics' targets; ``gae_lambda``, that of the advantages, if left out
     :param value_learning_rate: the task critic's; ``learning_rate`` if left out
     :param bonus_value_learning_rate: the bonus critic's; ``learning_rate`` if left out

@@ -41,7 +41,7 @@ _LEAST_CENTRED_SHARE = 0.02
 
 
 class ScaledExtractor(BaseFeaturesExtractor):
-    """Flattens a Box and maps its bounds to ±``limit``. Dimensions with no bounds pass unchanged."""
+    """Flattens a Box and maps its bounds to ``±limit``. Dimensions with no bounds pass unchanged."""
 
     gain: th.Tensor
     offset: th.Tensor

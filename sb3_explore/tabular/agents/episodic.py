@@ -57,7 +57,7 @@ class EpisodicAgent(ABC):
     """An agent that fixes a policy before each episode, and learns from the episode afterwards.
 
     :param env: a Gymnasium environment with ``Discrete`` actions, or its id
-    :param horizon: H. By default, the environment's time limit.
+    :param horizon: H, which by default is the environment's time limit.
     :param reward_range: bounds on a step's reward. By default the exposed model's, else (0, 1).
     :param mdp: the true model, for an environment that exposes none. It serves only to measure regret.
     :param track_regret: False saves the time of evaluating each episode's policy

@@ -144,7 +144,7 @@ class LinUCBVI(EpisodicAgent):
     :param regularization: λ. By default 0.0001 times the largest ‖φ‖², or 1 with the fixed bonus.
     :param per_step: fit each step to its own samples. By default they are pooled only if the exposed model is the same
         at every step.
-    :param dimension: d. By default a feature function is asked, with a sample of the observation space.
+    :param dimension: d; by default a feature function is asked, with a sample of the observation space.
     :param kwargs: those of :class:`EpisodicAgent`
     """
 
