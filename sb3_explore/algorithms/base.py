@@ -8,9 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
@@ -205,6 +206,11 @@ class BonusAlgorithm(BaseAlgorithm):
             self.intrinsic_reward.update_bonus(at_once=True)
             self.intrinsic_reward.log(self.logger)
 
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        for info in infos:  # which is quicker than SB3's way of finding nothing
+            if "episode" in info or "is_success" in info:
+                return super()._update_info_buffer(infos, dones)
+
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout can overshoot the budget, which would take a linear schedule below zero.
         self._current_progress_remaining = (
@@ -255,6 +261,11 @@ class BonusAlgorithm(BaseAlgorithm):
             if isinstance(tensor := getattr(model, name, None), th.Tensor):
                 tensor.data = tensor.data.to(model.device)
         return model
+
+
+def does_nothing(callback: BaseCallback) -> bool:
+    """Tell whether this is SB3's stand-in for no callback, for which no locals need to be gathered."""
+    return type(callback) is ConvertCallback and callback.callback is None
 
 
 @contextmanager

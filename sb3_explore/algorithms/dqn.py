@@ -169,7 +169,7 @@ class BonusDQN(BonusOffPolicy, DQN):
 
     def _on_step(self) -> None:
         self._n_calls += 1
-        if self._n_calls % self._calls_between_target_updates() == 0 and self.target_update_unit == "step":
+        if self.target_update_unit == "step" and self._n_calls % self._calls_between_target_updates() == 0:
             self._update_target()
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
         self._logger.record("rollout/exploration_rate", self.exploration_rate)
@@ -180,7 +180,7 @@ class BonusDQN(BonusOffPolicy, DQN):
     def _update_target(self) -> None:
         self.sampler.drop_batches()
         online = self._networks.online(self.q_net, self.policy.optimizer, to_train=False)
-        polyak_average(self._networks.target(self.q_net_target).parameters, online.parameters, self.tau)
+        polyak_average(self._networks.target(self.q_net_target).weights, online.weights, self.tau)
         if self.batch_norm_stats:
             polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
 
@@ -213,12 +213,10 @@ class BonusDQN(BonusOffPolicy, DQN):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take gradient steps on batches from replay."""
         online = self._networks.online(self.q_net, self.policy.optimizer)
-        target = self._networks.target(self.q_net_target)
         if type(online) is not FlatNetwork:  # whose layers are the same in either mode
             self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        conditions = online, target, self.double_q, type(target) is FlatNetwork and target.fingerprint()
-        loss_sum = 0.0
+        conditions, loss_sum = (online, self.double_q, self._networks.target_fingerprint()), 0.0
         for steps_left in range(gradient_steps, 0, -1):
             batch = self._next_batch(batch_size, steps_left, gradient_steps, conditions)
             loss_sum += update_dqn(online, batch, self.loss == "huber", self.max_grad_norm)

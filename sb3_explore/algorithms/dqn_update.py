@@ -119,5 +119,10 @@ class QNetworks:
     def target(self, q_net_target: nn.Module) -> Network:
         return choose_network(self._target, q_net_target, None, to_train=False)
 
+    def target_fingerprint(self) -> bytes | None:
+        """Return what tells whether someone has written to the target network since it last gave targets."""
+        target = self._target.latest[-1]
+        return target.fingerprint() if type(target) is FlatNetwork else None
+
     def prior(self, prior: nn.Module) -> Network:
         return choose_network(self._prior, prior, None, to_train=False)

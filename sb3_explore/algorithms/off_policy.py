@@ -13,11 +13,11 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_explore.algorithms.base import BonusAlgorithm, open_safely
+from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing, open_safely
 from sb3_explore.attach.reward import Rewards, Weighting
 from sb3_explore.attach.scale import clipped, standard_deviation
 from sb3_explore.experience.recorder import observation_normalizer
-from sb3_explore.experience.replay import end_windows, is_stock_buffer, latest_observations, store_step
+from sb3_explore.experience.replay import end_windows, latest_observations, store_step, takes_plain_steps
 from sb3_explore.experience.sampler import Sample, Sampler
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="BonusOffPolicy")
@@ -86,15 +86,15 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
         assert counts_steps or env.num_envs == 1, "A train_freq in episodes needs a single environment."
         if (reward := self.intrinsic_reward) is not None:
             reward.update_bonus()  # with the last rollout's steps, which have been scored by now
-            if self.num_timesteps - self._logged_at >= _STEPS_BETWEEN_LOOKS or not reward.is_logged(self._logger):
-                self._logged_at = self.num_timesteps
-                reward.log(self._logger)
+            if self.num_timesteps - self._logged_at >= _STEPS_BETWEEN_LOOKS:
+                self._log_bonus()
         if self.use_sde:
             self.actor.reset_noise(env.num_envs)
         callback.on_rollout_start()
         if (reward := self._recording_reward()) is not None:
             reward.use_replay(replay_buffer)
         num_collected_steps = num_collected_episodes = 0
+        has_callback, continue_training = not does_nothing(callback), True
         while (num_collected_steps if counts_steps else num_collected_episodes) < train_freq.frequency:
             if self.use_sde and self.sde_sample_freq > 0 and num_collected_steps % self.sde_sample_freq == 0:
                 self.actor.reset_noise(env.num_envs)
@@ -102,8 +102,9 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
             new_obs, rewards, dones, infos = env.step(actions)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
-            callback.update_locals(locals())
-            continue_training = callback.on_step()
+            if has_callback:
+                callback.update_locals(locals())
+                continue_training = callback.on_step()
             if reward is not None:
                 reward.record(actions, new_obs, rewards, dones, infos)
             if not continue_training:
@@ -127,10 +128,22 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
     def _end_episode(self, env: int) -> None:
         """For an algorithm that explores in one way for a whole episode."""
 
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        """Do what SB3 does, with one look at the schedule."""
+        self._logger.record("train/learning_rate", rate := self.lr_schedule(self._current_progress_remaining))
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+
+    def _log_bonus(self) -> dict[str, float]:
+        self._logged_at = self.num_timesteps
+        return {} if self.intrinsic_reward is None else self.intrinsic_reward.log(self._logger)
+
     def dump_logs(self) -> None:
-        if self.intrinsic_reward is not None:
-            self.intrinsic_reward.log(self.logger)
+        figures = self._log_bonus()
         super().dump_logs()
+        for name, value in figures.items():  # a dump clears them, and a callback may look before they are due again
+            self._logger.record(name, value)
 
     def _store_transition(
         self,
@@ -141,15 +154,11 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        if (
-            self._vec_normalize_env is not None
-            or replay_buffer.optimize_memory_usage
-            or not is_stock_buffer(replay_buffer)
-        ):
+        if self._vec_normalize_env is None and takes_plain_steps(replay_buffer):
+            store_step(replay_buffer, self._last_obs, buffer_action, reward, new_obs, dones, infos)
+            self._last_original_obs, self._last_obs = self._last_obs, new_obs
+        else:
             super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
-            return
-        store_step(replay_buffer, self._last_obs, buffer_action, reward, new_obs, dones, infos)
-        self._last_original_obs, self._last_obs = self._last_obs, new_obs
 
     @property
     def sampler(self) -> Sampler:

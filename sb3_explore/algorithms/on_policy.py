@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_explore.algorithms.base import BonusAlgorithm
+from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing
 from sb3_explore.algorithms.ppo_networks import ActorCritic, PPOActor
 from sb3_explore.algorithms.recurrent import MlpGruPolicy, with_states
 from sb3_explore.core import Observations
@@ -131,6 +131,7 @@ class BonusOnPolicy(BonusAlgorithm, OnPolicyAlgorithm):
             reward.use_rollout(buffer)
         self._start_states()
         is_box, has_own_add = isinstance(self.action_space, spaces.Box), not buffer.is_stock("add")
+        has_callback, goes_on = not does_nothing(callback), True
         acted: list[tuple[PPOActor, np.ndarray]] = []
         finals: dict[tuple[int, int], Observations] = {}
         for n_steps in range(n_rollout_steps):
@@ -142,8 +143,9 @@ class BonusOnPolicy(BonusAlgorithm, OnPolicyAlgorithm):
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
             acted.append((actor, outputs))
-            callback.update_locals(locals())
-            goes_on = callback.on_step()
+            if has_callback:
+                callback.update_locals(locals())
+                goes_on = callback.on_step()
             if reward is not None:
                 reward.record(clipped_actions, new_obs, rewards, dones, infos)
             if not goes_on:

@@ -148,7 +148,6 @@ class FlatActorCritic:
         self._towers = [FlatNetwork(mlp if self._stack is None else mlp._replace(optimizer=None)) for mlp in mlps]
         self._actor, *self._critics = self._towers
         self._n_outputs = policy.action_net.out_features
-        self._free_gradients = [p.grad.numpy() for p in mlps[0].free_parameters if p.grad is not None]
         self._distribution = FlatDistribution(policy)
 
     def values(self, observations: Observations) -> np.ndarray:
@@ -173,7 +172,7 @@ class FlatActorCritic:
 
     def backward(self, gradients: Outputs) -> None:
         grad_outputs, *grad_log_std = self._through_distribution(gradients.log_probs, gradients.entropies)
-        for own, gradient in zip(self._free_gradients, grad_log_std, strict=False):
+        for own, gradient in zip(self._actor.free_gradients, grad_log_std, strict=False):
             own[:] = gradient
         grad_critics: Any = gradients[2 : 2 + len(self._critics)]
         if self._stack is None:

@@ -14,12 +14,11 @@ from stable_baselines3.sac.policies import SACPolicy
 from sb3_explore.algorithms.bonus_critic import WithBonusCritic
 from sb3_explore.algorithms.off_policy import BonusOffPolicy, ScoredSample
 from sb3_explore.algorithms.policies import BonusQCritic
-from sb3_explore.algorithms.sac_update import FlatCritics, FlatSACActor, SACBatch, SACNetworks, Temperature, update_sac
+from sb3_explore.algorithms.sac_update import FlatCritics, FlatSACActor, SACBatch, SACNetworks, update_sac
 from sb3_explore.attach.reward import BonusCoef
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.experience.sampler import cut_rows
-from sb3_explore.networks.autograd import fuse
 from sb3_explore.networks.modules import own_random_stream, polyak_average
 
 
@@ -94,17 +93,18 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
         cut = [repeat(None) if column is None else cut_rows(column, count) for column in (*columns, *optional)]
         return list(map(SACBatch, *cut, repeat(rewards.weight), repeat(size_of_sum)))
 
+    def _step_ent_coef(self, entropy: float) -> dict[str, float]:
+        if self.ent_coef_optimizer is None:
+            return {"ent_coef": self.ent_coef_tensor.item()}
+        surplus = entropy - float(self.target_entropy)
+        return self._networks.temperature.step(self.log_ent_coef, self.ent_coef_optimizer, surplus)
+
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         """SB3's ``SAC.train``, with the bonus critic beside the task's."""
         self._sync_reward()
         bonus, networks, has_bonus = self._update_bonus_critic(), None, None
         optimizers = [part.optimizer for part in (self.actor, self.critic, bonus) if part is not None]
-        if self.ent_coef_optimizer is not None:
-            fuse(self.ent_coef_optimizer)
-            optimizers.append(self.ent_coef_optimizer)
-        self._update_learning_rate(optimizers)
-        fixed = getattr(self, "ent_coef_tensor", None)
-        temperature = Temperature(fixed, self.log_ent_coef, self.ent_coef_optimizer, float(self.target_entropy))
+        self._update_learning_rate([*optimizers, *filter(None, [self.ent_coef_optimizer])])
         seen = []
         for step in range(gradient_steps):
             batch = self._next_batch(batch_size, gradient_steps - step, gradient_steps)
@@ -115,10 +115,10 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
                     self.policy.set_training_mode(True)
             if self.use_sde:
                 self.actor.reset_noise()
-            seen.append(update_sac(actor, critics, targets, temperature, batch))
+            seen.append(update_sac(actor, critics, targets, self._step_ent_coef, batch))
             self._n_updates += 1
             if step % self.target_update_interval == 0:
-                polyak_average(targets.parameters, critics.parameters, self.tau)
+                polyak_average(targets.weights, critics.weights, self.tau)
                 if self.batch_norm_stats:
                     polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
         self._logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

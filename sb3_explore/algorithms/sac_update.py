@@ -1,7 +1,7 @@
 """SAC's actor and critics on either back end, and its gradient step (Haarnoja et al., 2018)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -64,7 +64,7 @@ class FlatCritics:
     def __init__(self, mlps: Sequence[Mlp], *_: Any) -> None:
         self._networks = list(map(FlatNetwork, mlps))
         self.encode = mlps[0].encode
-        self.parameters = [parameter for network in self._networks for parameter in network.parameters]
+        self.weights = [array for network in self._networks for array in network.weights]
 
     def predict(self, features: np.ndarray, actions: np.ndarray) -> np.ndarray:
         inputs = np.concatenate([features, actions], axis=1, dtype=np.float32)
@@ -100,7 +100,7 @@ class AutogradCritics:
     ) -> None:
         self._critic, self._bonus_q_net = critic, bonus_q_net
         self._network = AutogradNetwork(self._values, [critic] if bonus_q_net is None else [critic, bonus_q_net])
-        self.encode, self.parameters = self._network.encode, self._network.parameters
+        self.encode, self.weights = self._network.encode, self._network.weights
         self._optimizers = [own for own in (optimizer, bonus_optimizer) if own is not None]
         for own in self._optimizers:
             fuse(own)
@@ -123,7 +123,7 @@ class AutogradCritics:
 
     def descend(self, gradients: np.ndarray) -> None:
         self._network.backward(gradients)
-        clip_gradients(self.parameters, np.inf)  # raises unless they are finite
+        clip_gradients(self.weights, np.inf)  # raises unless they are finite
         for optimizer in self._optimizers:
             optimizer.step()
 
@@ -163,6 +163,29 @@ def _critics_backends() -> Backends[Critics]:
     return Backends(_critics_as_mlps, FlatCritics, AutogradCritics)
 
 
+class Temperature:
+    """SB3's ``log_ent_coef`` and its optimiser. On one number, torch's step takes as long as a critic's."""
+
+    def __init__(self) -> None:
+        self._holder = nn.Module()
+        self._backends: Backends[Any] = Backends(_free_parameters_as_mlps, autograd=no_network)
+
+    def step(self, log_ent_coef: Any, optimizer: th.optim.Optimizer, surplus: float) -> dict[str, float]:
+        """Return α and its loss, and then lower α by the ``surplus`` of the policy's entropy over its target."""
+        before, self._holder._parameters["log_ent_coef"] = log_ent_coef.item(), log_ent_coef
+        if (network := choose_network(self._backends, self._holder, optimizer)) is None:
+            log_ent_coef.grad = th.full_like(log_ent_coef, surplus)
+            optimizer.step()
+        else:
+            network.free_gradients[0].fill(surplus)
+            network.step()
+        return {"ent_coef": math.exp(before), "ent_coef_loss": before * surplus}
+
+
+def _free_parameters_as_mlps(holder: nn.Module, optimizer: th.optim.Optimizer) -> list[Mlp]:
+    return [Mlp(np.asarray, [], optimizer, list(holder.parameters()))]
+
+
 @dataclass(eq=False)
 class SACNetworks:
     """Gives the back ends that suit the actor and the critics as they are now."""
@@ -173,6 +196,7 @@ class SACNetworks:
     )
     _critics: Backends[Critics] = field(default_factory=_critics_backends)
     _targets: Backends[Critics] = field(default_factory=_critics_backends)
+    temperature: Temperature = field(default_factory=Temperature)
 
     def acting(self, policy: nn.Module) -> FlatSACActor | None:
         """Return the policy's actor, or None unless NumPy can do just what the policy does."""
@@ -206,32 +230,21 @@ class SACBatch(NamedTuple):
     size_of_sum: float
 
 
-class Temperature(NamedTuple):
-    """α, with what learns it unless it is fixed."""
-
-    fixed: th.Tensor | None
-    log_ent_coef: th.Tensor | None
-    optimizer: th.optim.Optimizer | None
-    target_entropy: float
-
-    def step(self, entropy: float) -> dict[str, float]:
-        """Return α and its loss, and then move it so that the policy's entropy nears its target."""
-        if self.optimizer is None or self.log_ent_coef is None:
-            return {"ent_coef": float(self.fixed)}  # type: ignore[arg-type]
-        log_ent_coef, surplus = self.log_ent_coef.item(), entropy - self.target_entropy
-        self.log_ent_coef.grad = th.full_like(self.log_ent_coef, surplus)
-        self.optimizer.step()
-        return {"ent_coef": math.exp(log_ent_coef), "ent_coef_loss": log_ent_coef * surplus}
-
-
 def update_sac(
-    actor: SACActor, critics: Critics, targets: Critics, temperature: Temperature, batch: SACBatch
+    actor: SACActor,
+    critics: Critics,
+    targets: Critics,
+    step_ent_coef: Callable[[float], dict[str, float]],
+    batch: SACBatch,
 ) -> dict[str, float]:
-    """Step α, then the critics, then the actor. Return SB3's figures under ``train/``, and the bonus critic's."""
+    """Step α, then the critics, then the actor. Return SB3's figures under ``train/``, and the bonus critic's.
+
+    :param step_ent_coef: takes the policy's entropy, and gives α as ``"ent_coef"``
+    """
     task, batch_size = slice(None if batch.bonus_rewards is None else -1), len(batch.rewards)
     actions, log_probs = actor.forward(batch.observations)
     entropy = -float(np.add.reduce(log_probs)) / batch_size
-    metrics = temperature.step(entropy)
+    metrics = step_ent_coef(entropy)
     ent_coef = metrics["ent_coef"]
 
     # The task's critics learn r + γ·(min Q̄(s′, a′) − α·log π(a′|s′)), and the bonus's learns ξ + γ·Q̄_bonus(s′, a′).

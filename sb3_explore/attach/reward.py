@@ -268,10 +268,9 @@ class IntrinsicReward:
         own = {"coef": rewards.coef, "score_mean": mean, "reward_mean": rewards.coef * mean, "share": share}
         return own | ({"weight": self.weight} if weighting.bonus_coef is None else {}) | self.bonus.metrics()
 
-    def log(self, logger: Any) -> None:
-        for name, value in self.metrics().items():
-            logger.record(f"bonus/{name}", value)
-
-    def is_logged(self, logger: Any) -> bool:
-        """Tell whether the logger still holds the figures, which each of its dumps clears."""
-        return self._reported is None or "bonus/coef" in logger.name_to_value
+    def log(self, logger: Any) -> dict[str, float]:
+        """Record the figures, and return them by their keys."""
+        figures = {f"bonus/{name}": value for name, value in self.metrics().items()}
+        for name, value in figures.items():
+            logger.record(name, value)
+        return figures

@@ -98,7 +98,9 @@ class RecentRewards:
 
 
 def clipped(rewards: np.ndarray, limit: float) -> np.ndarray:
-    return rewards if limit == math.inf else np.minimum(np.maximum(rewards, -limit), limit)
+    """Return the same array if no reward is beyond the limit."""
+    is_within = limit == math.inf or np.maximum.reduce(np.abs(rewards), axis=None) <= limit
+    return rewards if is_within else rewards.clip(-limit, limit)
 
 
 @dataclass

@@ -23,6 +23,7 @@ from sb3_explore.bonuses.names import BonusLike, make_bonus
 from sb3_explore.core import Bonus, Observations
 from sb3_explore.core.transitions import as_row
 from sb3_explore.envs.adapters import adapted
+from sb3_explore.envs.vector import ExactMonitor
 from sb3_explore.errors import UsageError, check_bool
 from sb3_explore.experience import patches
 from sb3_explore.experience.recorder import original_space
@@ -72,14 +73,6 @@ class _HoldsBonus:
         return task + intrinsic
 
 
-class _RecordedMonitor(Monitor, gym.utils.RecordConstructorArgs):
-    """A ``Monitor`` that Gymnasium can make again from the environment's spec, as its checker does."""
-
-    def __init__(self, env: gym.Env) -> None:
-        gym.utils.RecordConstructorArgs.__init__(self)
-        Monitor.__init__(self, env)
-
-
 class BonusWrapper(_HoldsBonus, gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Gives ``reward_coef·r + bonus_coef·ξ`` as the reward, with a ``Monitor`` beneath it to log the task's return.
 
@@ -117,7 +110,7 @@ class BonusWrapper(_HoldsBonus, gym.Wrapper, gym.utils.RecordConstructorArgs):
             allow_replay=allow_replay,
             _disable_deepcopy=True,
         )
-        gym.Wrapper.__init__(self, env if is_wrapped(env, Monitor) else _RecordedMonitor(env))
+        gym.Wrapper.__init__(self, env if is_wrapped(env, Monitor) else ExactMonitor(env))
         self._set_bonus(make_bonus(bonus, bonus_kwargs), bonus_coef, reward_coef, training, allow_replay)
         # A bonus with no seed waits for the first reset, which brings one.
         if self.bonus.is_set_up or self.bonus.seed is not None:

@@ -83,22 +83,26 @@ def _step_and_copy_last(step: Callable[[Any], Any], action: Any) -> Any:
 def step_in_process(venv: DummyVecEnv) -> VecEnvStepReturn:
     """Do what ``DummyVecEnv.step_wait`` does. On a simple task, its deep copies cost more than the step."""
     rows: dict[Any, np.ndarray] = venv.buf_obs
-    infos, actions = [], venv.actions
+    infos, actions, plain_rows = [], venv.actions, rows.get(None)
     for index, env in enumerate(venv.envs):
         observation, venv.buf_rews[index], terminated, truncated, info = env.step(actions[index])
-        venv.buf_infos[index] = info = info.copy() if _IMMUTABLE.issuperset(map(type, info.values())) else copied(info)
+        is_plain = not info or _IMMUTABLE.issuperset(map(type, info.values()))
+        venv.buf_infos[index] = info = info.copy() if is_plain else copied(info)
         venv.buf_dones[index] = done = terminated or truncated
         info["TimeLimit.truncated"] = truncated and not terminated
         infos.append(info)
         if done:
             info["terminal_observation"] = copied(observation)
             observation, venv.reset_infos[index] = env.reset()
-        for key, array in rows.items():
-            array[index] = observation if key is None else observation[key]
-    if None in rows:
-        copies: Any = rows[None].copy()
+        if plain_rows is None:
+            for key, array in rows.items():
+                array[index] = observation[key]
+        else:
+            plain_rows[index] = observation
+    if plain_rows is None:
+        copies: Any = dict_to_obs(venv.observation_space, {key: array.copy() for key, array in rows.items()})
     else:
-        copies = dict_to_obs(venv.observation_space, {key: array.copy() for key, array in rows.items()})
+        copies = plain_rows.copy()
     return copies, venv.buf_rews.copy(), venv.buf_dones.copy(), infos
 
 

@@ -28,7 +28,12 @@ def draws_uniformly(buffer: ReplayBuffer | None) -> bool:
 def is_stock_buffer(buffer: ReplayBuffer) -> bool:
     """Tell whether this is one of SB3's uniform buffers, with none of its methods replaced."""
     own = vars(buffer)
-    return draws_uniformly(buffer) and not ("add" in own or "sample" in own or "_get_samples" in own)
+    return type(buffer) in _UNIFORM_BUFFERS and not ("add" in own or "sample" in own or "_get_samples" in own)
+
+
+def takes_plain_steps(buffer: ReplayBuffer) -> bool:
+    """Tell whether :func:`store_step` does what this buffer's own ``add`` does."""
+    return type(buffer) in _UNIFORM_BUFFERS and not buffer.optimize_memory_usage and "add" not in buffer.__dict__
 
 
 def store_step(
@@ -44,8 +49,9 @@ def store_step(
     row, following = buffer.pos, buffer.next_observations
     put_step(buffer.observations, row, observations)
     put_step(following, row, new_obs)
-    buffer.actions[row], buffer.rewards[row], buffer.dones[row] = actions.reshape(len(dones), -1), rewards, dones
-    buffer.timeouts[row] = 0
+    buffer.actions[row] = actions[:, None] if actions.ndim == 1 else actions.reshape(len(dones), -1)
+    buffer.rewards[row] = rewards
+    buffer.dones[row] = buffer.timeouts[row] = dones
     if True in dones.tolist():
         for env in dones.nonzero()[0].tolist():
             if (final := infos[env].get("terminal_observation")) is not None:

@@ -12,6 +12,8 @@ import numpy as np
 from sb3_explore.formulas.distributions import log_softmax
 from sb3_explore.formulas.scalars import multiples, scalar
 
+_MINUS_ONE, _ONE = scalar(-1), scalar(1)
+
 
 class Loss(NamedTuple):
     value: float
@@ -26,9 +28,10 @@ def squared_error(errors: np.ndarray, weight: float = 1.0) -> Loss:
 
 def huber(errors: np.ndarray) -> Loss:
     """L = mean(e²/2 where |e| ≤ 1, and |e| − 1/2 elsewhere), for one error a row."""
-    clipped = np.minimum(np.maximum(errors, scalar(-1)), scalar(1))
+    clipped = np.minimum(np.maximum(errors, _MINUS_ONE), _ONE)
     total = float(clipped.dot(errors)) - float(clipped.dot(clipped)) / 2
-    return Loss(total / len(errors), clipped * scalar(1 / len(errors)))
+    clipped *= scalar(1 / len(errors))
+    return Loss(total / len(errors), clipped)
 
 
 def distance(errors: np.ndarray) -> Loss:

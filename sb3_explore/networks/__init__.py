@@ -24,7 +24,8 @@ Built = TypeVar("Built")
 class Network(Protocol):
     """A function with weights. Its outputs and their gradients are NumPy arrays, on either back end."""
 
-    parameters: list[nn.Parameter]
+    #: The parameters, or NumPy views of them.
+    weights: list[Any]
 
     def encode(self, observations: Any) -> Any:
         """Return the inputs for these observations. Slices of them can serve many minibatches."""

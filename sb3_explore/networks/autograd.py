@@ -26,8 +26,8 @@ class AutogradNetwork:
         self, function: Callable[[Any], Any], modules: Sequence[nn.Module], optimizer: th.optim.Optimizer | None = None
     ) -> None:
         self._function, self._optimizer = function, optimizer
-        self.parameters = [parameter for module in modules for parameter in module.parameters()]
-        self.device = self.parameters[0].device
+        self.weights = [parameter for module in modules for parameter in module.parameters()]
+        self.device = self.weights[0].device
         self._takes_channels_last = self.device.type == "cpu" and _has_only_stock_cnns(modules)
         self._keeps_digits = self.device.type != "mps" and reads_all_digits(modules[0])
         if optimizer is not None:
@@ -67,7 +67,7 @@ class AutogradNetwork:
 
         :param only: an input whose gradient alone is wanted
         """
-        for parameter in self.parameters:
+        for parameter in self.weights:
             parameter.grad = None
         outputs, self._outputs = self._outputs, None
         pairs = zip(outputs, gradients, strict=True) if isinstance(outputs, tuple) else [(outputs, gradients)]
@@ -82,7 +82,7 @@ class AutogradNetwork:
 
     def step(self, max_grad_norm: float = math.inf) -> None:
         assert self._optimizer is not None
-        clip_gradients(self.parameters, max_grad_norm)
+        clip_gradients(self.weights, max_grad_norm)
         self._optimizer.step()
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple
 
@@ -38,12 +38,16 @@ class FlatNetwork:
     """
 
     def __init__(self, *mlps: Mlp) -> None:
-        self.encode, self.parameters = mlps[0].encode, mlps[0].parameters()
+        self.encode = mlps[0].encode
         # First, since it moves the parameters into one array.
         self._adam: Any = None if mlps[0].optimizer is None else _flatten(mlps)
-        self._layers = [self._layer(mlps, index) for index in range(len(mlps[0].layers))]
-        self._forwards = [layer.forward for layer in self._layers]
-        self._weights = [parameter.detach().numpy() for parameter in self.parameters]
+        own = [self._layer(mlps, index) for index in range(len(mlps[0].layers))]
+        self._forwards = [layer.forward for layer in own]
+        self._backwards = [(index, layer.backward) for index, layer in enumerate(own)][::-1]
+        self._to_inputs = [(index, layer.to_inputs or layer.backward) for index, layer in enumerate(own)][::-1]
+        #: Views of the parameters, and of the gradients that the caller must fill in for the free ones.
+        self.weights = [parameter.detach().numpy() for parameter in mlps[0].parameters()]
+        self.free_gradients = [p.grad.numpy() for p in mlps[0].free_parameters if p.grad is not None]
 
     def _layer(self, mlps: Sequence[Mlp], index: int) -> layers.Layer:
         module: Any = mlps[0].layers[index]
@@ -72,18 +76,17 @@ class FlatNetwork:
 
     def backward(self, gradients: np.ndarray, to_weights: bool = True) -> None:
         """:param to_weights: false if only :meth:`input_gradients` follows"""
-        values, gradients = self._values, gradients.astype(np.float32, copy=False)
-        for index in range(len(self._layers) - 1, -1, -1):
-            _, backward, to_inputs = self._layers[index]
-            gradients = (backward if to_weights else to_inputs or backward)(values[index], values[index + 1], gradients)
+        values, gradients = self._values, np.asarray(gradients, np.float32)
+        for index, backward in self._backwards if to_weights else self._to_inputs:
+            gradients = backward(values[index], values[index + 1], gradients)
         self._first_gradients = gradients
 
     def input_gradients(self) -> np.ndarray:
-        return self._first_gradients.dot(self._weights[0])
+        return self._first_gradients.dot(self.weights[0])
 
     def fingerprint(self) -> bytes:
-        """Return something quick to compare, which tells whether someone has loaded or averaged in other weights."""
-        return self._weights[-2].tobytes() + self._weights[-1].tobytes()
+        """Return the last bias, which tells at a glance whether someone has loaded or averaged in other weights."""
+        return self.weights[-1].tobytes()
 
     def step(self, max_grad_norm: float = math.inf, learning_rates: Sequence[float | None] = (None,)) -> None:
         """:param learning_rates: one for each MLP, where None stands for its optimiser's own"""
@@ -159,40 +162,47 @@ def _stacked(adam: _FlatAdam, index: int) -> np.ndarray:
 
 def _adam_step(adam: _FlatAdam, max_grad_norm: float, learning_rates: Sequence[float | None]) -> None:
     """Clip each MLP's gradient apart, and descend. A learning rate of None stands for the optimiser's own."""
-    members, number = adam.members, adam.number
+    _, (weights, gradients, means, squares, scratch), _, members, number = adam
     for member in members:
         if (factor := clip_factor(math.sqrt(member.gradients.dot(member.gradients)), max_grad_norm)) < 1:
             number.fill(factor)
             np.multiply(member.gradients, number, member.gradients)
-    for member, rate in zip(members, learning_rates, strict=False):
-        if decay := member.group["weight_decay"]:
-            _decay(member, decay, float(member.group["lr"]) if rate is None else rate)
-
-    weights, gradients, means, squares, scratch = adam.flat
-    beta1, beta2 = members[0].group["betas"]
-    means *= scalar(beta1)
-    means += np.multiply(gradients, scalar(1 - beta1), scratch)
-    squares *= scalar(beta2)
-    scratch *= gradients
-    scratch *= scalar((1 - beta2) / (1 - beta1))
-    squares += scratch
-    np.sqrt(squares, scratch)
 
     # Both bias corrections go into single numbers, which spares two passes over the array.
-    step_sizes = []
-    for (group, _, _, _, own, steps), rate in zip(members, learning_rates, strict=False):
-        steps.fill(step := steps.item(0) + 1)
+    (beta1, beta2), corrected = members[0].group["betas"], []
+    for index, member in enumerate(members):
+        group, rate = member.group, learning_rates[index]
+        rate = float(group["lr"]) if rate is None else rate
+        if group["weight_decay"]:
+            _decay(member, group["weight_decay"], rate)
+        member.steps.fill(step := member.steps.item(0) + 1)
         correction = math.sqrt(1 - beta2**step)
-        number.fill(group["eps"] * correction)
+        corrected.append((member.scratch, group["eps"] * correction, rate * correction / (1 - beta1**step)))
+
+    kept1, added1, kept2, added2 = _moment_factors(beta1, beta2)
+    means *= kept1
+    means += np.multiply(gradients, added1, scratch)
+    squares *= kept2
+    scratch *= gradients
+    scratch *= added2
+    squares += scratch
+    np.sqrt(squares, scratch)
+    for own, epsilon, _ in corrected:
+        number.fill(epsilon)
         own += number
-        step_sizes.append((own, (float(group["lr"]) if rate is None else rate) * correction / (1 - beta1**step)))
     np.divide(means, scratch, scratch)
-    for own, step_size in step_sizes:
+    for own, _, step_size in corrected:
         number.fill(step_size)
         own *= number
     weights -= scratch
     if step % _STEPS_BETWEEN_FLUSHES == 0:
         adam.arrays[2:4] *= np.abs(adam.arrays[2:4]) > _NEGLIGIBLE
+
+
+@lru_cache(maxsize=16)
+def _moment_factors(beta1: float, beta2: float) -> tuple[np.ndarray, ...]:
+    """The last multiplies (1 − β₁)·g², since (1 − β₁)·g is at hand."""
+    return tuple(map(scalar, (beta1, 1 - beta1, beta2, (1 - beta2) / (1 - beta1))))
 
 
 def _decay(member: _Member, decay: float, rate: float) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from sb3_explore.features.sparse import HotColumns, UsedColumns
-from sb3_explore.formulas.scalars import multiples
+from sb3_explore.formulas.scalars import multiples, scalar
 
 _ZEROS = np.zeros(2**18, np.float32)
 
@@ -77,8 +77,8 @@ def heads(module: Heads) -> Layer:
     parts = list(map(linear, module))  # type: ignore[arg-type]
 
     def backward(x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        shares = zip(parts, np.hsplit(gradient, len(parts)), strict=True)
-        return reduce(np.add, (part.backward(x, y, np.ascontiguousarray(own)) for part, own in shares))
+        shares = np.ascontiguousarray(gradient.reshape(len(x), len(parts), -1).swapaxes(0, 1))
+        return reduce(np.add, [part.backward(x, y, own) for part, own in zip(parts, shares, strict=True)])
 
     return Layer(lambda x: np.concatenate([part.forward(x) for part in parts], axis=1), backward)
 
@@ -177,9 +177,10 @@ def layer_norm(module: nn.LayerNorm) -> Layer:
 
 
 def relu(module: nn.ReLU) -> Layer:
+    zero = scalar(0)
     return Layer(
-        lambda x: np.maximum(x, _zeros(x.shape), out=x),
-        lambda x, y, gradient: np.multiply(gradient, (y > _zeros(y.shape)).astype(np.float32), gradient),
+        lambda x: np.maximum(x, zero) if len(x) == 1 else np.maximum(x, _zeros(x.shape), out=x),
+        lambda x, y, gradient: np.multiply(gradient, (y > zero).astype(np.float32), gradient),
     )
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import create_mlp
@@ -14,6 +15,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from sb3_explore.errors import check_size
 from sb3_explore.features.spaces import is_picture, parts
+from sb3_explore.formulas.scalars import scalar
 
 _WIDEST_SMALL_LAYER = 256
 
@@ -49,9 +51,15 @@ def own_random_stream(seed: int) -> Iterator[None]:
         yield
 
 
-def polyak_average(targets: list[nn.Parameter], online: list[nn.Parameter], tau: float) -> None:
-    """Move a target network's parameters the share ``tau`` of the way to the online one's."""
-    _averaging(tau)(targets, online, None)
+def polyak_average(targets: list[Any], online: list[Any], tau: float) -> None:
+    """Move a target network's ``weights`` the share ``tau`` of the way to the online one's."""
+    if not (isinstance(targets[0], np.ndarray) and isinstance(online[0], np.ndarray)):
+        _averaging(tau)(list(map(th.as_tensor, targets)), list(map(th.as_tensor, online)), None)
+        return
+    kept, moved = scalar(1 - tau), scalar(tau)
+    for target, own in zip(targets, online, strict=True):
+        target *= kept
+        target += moved * own
 
 
 @lru_cache(maxsize=8)

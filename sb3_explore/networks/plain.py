@@ -5,7 +5,7 @@ Torch has no public way to list a module's hooks, so this file reads its tables 
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from operator import attrgetter, getitem, is_, itemgetter
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch as th
 from torch import nn
 from torch.nn.modules import module as module_globals
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.hooks import RemovableHandle
 
 from sb3_explore.features.sparse import as_hot_columns
 from sb3_explore.networks.layers import Heads, can_run
@@ -22,7 +23,6 @@ _MOST_WEIGHTS = 500_000
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _tensor_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _requires_grad = attrgetter("requires_grad")
-_address = th.Tensor.data_ptr
 
 
 class Mlp(NamedTuple):
@@ -64,11 +64,10 @@ def _is_plain_mlp(mlp: Mlp) -> bool:
     parameters = mlp.parameters()
     multiplied = parameters[1:] if mlp.encode is as_hot_columns else parameters  # a look-up costs no arithmetic
     return (
-        bool(mlp.layers)
-        and type(mlp.layers[0]) is nn.Linear
-        and type(mlp.layers[-1]) in (nn.Linear, nn.GRUCell, Heads)
+        all(type(first) is nn.Linear for first in mlp.layers[:1])
+        and all(type(last) in (nn.Linear, nn.GRUCell, Heads) for last in mlp.layers[-1:])
         and all(map(can_run, mlp.layers, [*mlp.layers[1:], None]))
-        and all(type(parameter) is nn.Parameter and parameter.dtype == th.float32 for parameter in parameters)
+        and all(type(p) in (nn.Parameter, th.Tensor) and p.dtype == th.float32 for p in parameters)
         and sum(parameter.numel() for parameter in multiplied) <= _MOST_WEIGHTS
         and (mlp.optimizer is None or _is_plain_adam(mlp.optimizer, mlp.parameter_group(), parameters))
     )
@@ -118,66 +117,56 @@ def _parts_in_use(module: nn.Module, used: set[nn.Parameter] | None) -> Iterator
             yield from _parts_in_use(child, used)
 
 
-def _slots(tables: Iterable[dict[str, Any]]) -> tuple[list[Any], list[str]]:
-    """Return where the tables' tensors are, as arguments for ``map(getitem, ...)``, which then finds any new ones."""
-    filled = [(table, name) for table in tables for name, tensor in table.items() if tensor is not None]
-    return [table for table, _ in filled], [name for _, name in filled]
+def _watch(
+    tables: list[dict[Any, Any]], read: Callable[[Any], Any], items: list[Any], hooks: Callable[[], list[Any]]
+) -> Callable[[], bool]:
+    """Return a function that tells whether anything has changed. It runs before every action, so no loop is Python's.
 
-
-def watch_outputs(modules: Sequence[nn.Module], mlps: Sequence[Mlp] | None) -> Callable[[], bool]:
-    """Return a function that tells whether a layer or tensor has been replaced, moved or hooked.
-
-    It runs before every action, so each of its tests is one loop inside the interpreter.
-
-    :param mlps: if these are all that is run of the modules, the rest is not watched
+    :param tables: each must go on holding the very same objects
+    :param read: gives what is watched of each of the ``items``
+    :param hooks: tells which hooks there are. Torch numbers them all, so a first one shows in its counter.
     """
-    used = None if mlps is None else {parameter for mlp in mlps for parameter in mlp.parameters()}
-    parts = [part for module in modules for part in _parts_in_use(module, used)]
-    hooks = _hook_tables(parts)
-    unhooked, hooked = [table for table in hooks if not table], [table for table in hooks if table]
-    attributes = list(map(vars, parts))
-    children = [part._modules for part in parts if part._modules or isinstance(part, nn.Sequential)]
-    tables, names = _slots(table for part in parts for table in (part._parameters, part._buffers))
-    # Beside its layers, a policy holds objects such as its action distribution.
-    root = attributes[0]
-    held = itemgetter("_modules", *(name for name, x in root.items() if hasattr(x, "__dict__") and name[0] != "_"))
-    size, objects, layout = sum(map(len, attributes)), held(root), list(map(dict, children))
-    addresses = list(map(_address, map(getitem, tables, names)))
+    copies, readings, hooked = list(map(dict, tables)), list(map(read, items)), hooks()
+    number = None if any(hooked) else RemovableHandle.next_id
 
     def has_changed() -> bool:
+        nonlocal number
+        if number != RemovableHandle.next_id:
+            if hooks() != hooked:
+                return True
+            number = None if number is None else RemovableHandle.next_id
         try:
-            return (
-                any(unhooked)
-                or not all(hooked)
-                or sum(map(len, attributes)) != size
-                or children != layout
-                or held(root) != objects
-                or list(map(_address, map(getitem, tables, names))) != addresses
-            )
-        except (KeyError, TypeError):  # a tensor is gone
+            return tables != copies or [*map(read, items)] != readings
+        except (RuntimeError, ValueError):  # a new tensor or array was compared with the old one
             return True
 
     return has_changed
 
 
+def watch_outputs(modules: Sequence[nn.Module], mlps: Sequence[Mlp] | None) -> Callable[[], bool]:
+    """Watch for a layer, tensor or method that is replaced, moved or hooked.
+
+    :param mlps: if these are all that is run of the modules, the rest is not watched
+    """
+    used = None if mlps is None else {parameter for mlp in mlps for parameter in mlp.parameters()}
+    parts = [part for module in modules for part in _parts_in_use(module, used)]
+    tables = [part._modules for part in parts if part._modules or isinstance(part, nn.Sequential)]
+    tables += [table for part in parts for table in (part._parameters, part._buffers) if table]
+    tensors = [x for part in parts for x in chain(part.parameters(recurse=False), part.buffers(recurse=False))]
+    hook_tables, attributes = _hook_tables(parts), list(map(vars, parts))
+    layers_changed = _watch(tables, th.Tensor.data_ptr, tensors, lambda: list(map(len, hook_tables)))
+    # A method of one module's own adds to its attributes, and a policy's distribution is one of them.
+    size, root, distribution = sum(map(len, attributes)), attributes[0], attributes[0].get("action_dist")
+    return lambda: layers_changed() or sum(map(len, attributes)) != size or root.get("action_dist") is not distribution
+
+
 def watch_training(modules: Sequence[nn.Module], optimizers: Sequence[th.optim.Optimizer]) -> Callable[[], bool]:
-    """The same, for a parameter that is frozen or hooked, and for an optimiser that is reset, loaded or hooked."""
-    parts = [part for module in modules for part in module.modules()] if optimizers else []
-    tables, names = _slots(part._parameters for part in parts)
-    held: list[Any] = [table for own in optimizers for table in (vars(own), own.state, *own.state.values())]
-    sized = [*_step_hook_tables(optimizers), *held, *(optimizer.param_groups for optimizer in optimizers)]
-    sized += [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
-    contents = [table.values() for table in held]
-    values, parameters = list(chain(*contents)), list(map(getitem, tables, names))
-
-    def look() -> list[Any]:
-        return [*map(len, sized), *map(_requires_grad, parameters), *map(any, map(_tensor_hooks, parameters))]
-
-    state = look()
-    return lambda: (
-        not (
-            look() == state
-            and all(map(is_, chain(*contents), values))
-            and all(map(is_, map(dict.get, tables, names), parameters))
-        )
+    """Watch for a parameter that is frozen or hooked, and for an optimiser that is reset, loaded or hooked."""
+    parameters = [parameter for module in modules for parameter in module.parameters()] if optimizers else []
+    tables: list[Any] = [table for own in optimizers for table in (vars(own), own.state, *own.state.values())]
+    lists = [x for own in optimizers for x in (own.param_groups, *(group["params"] for group in own.param_groups))]
+    step_hooks, size = _step_hook_tables(optimizers), sum(map(len, lists))
+    state_changed = _watch(
+        tables, _requires_grad, parameters, lambda: [*map(len, step_hooks), *map(any, map(_tensor_hooks, parameters))]
     )
+    return lambda: state_changed() or sum(map(len, lists)) != size

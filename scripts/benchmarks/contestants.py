@@ -23,6 +23,8 @@ class Entry:
     settings: dict[str, Any] = field(default_factory=dict)
     #: Turns played before the timing starts.
     head_start: int = 1
+    #: Whether a callback of the user's own runs, which does nothing.
+    has_callback: bool = False
 
 
 def make(entry: Entry) -> Callable[[], int]:
@@ -61,6 +63,8 @@ def _learner(entry: Entry) -> Callable[[], int]:
         callback = import_module("sb3_explore").BonusCallback(entry.bonus)
     elif entry.kind == "RLeXplore":
         callback = import_module("benchmarks.rlexplore").RLeXploreRND(_envs(task, task.n_envs))
+    if entry.has_callback:
+        callback = _idle_callback()
     model = cls(policy, _envs(task, task.n_envs), **settings)
 
     def play() -> int:
@@ -69,6 +73,16 @@ def _learner(entry: Entry) -> Callable[[], int]:
         return model.num_timesteps - before
 
     return play
+
+
+def _idle_callback() -> Any:
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    class Idle(BaseCallback):
+        def _on_step(self) -> bool:
+            return True
+
+    return Idle()
 
 
 def _run(entry: Entry) -> Callable[[], int]:

@@ -57,9 +57,15 @@ def player(source: str | None = None) -> Iterator[Connection]:
 
 
 def race(
-    entries: Mapping[str, Entry], players: Mapping[str, Connection] | None = None, turns: int = TURNS
+    entries: Mapping[str, Entry],
+    players: Mapping[str, Connection] | None = None,
+    turns: int = TURNS,
+    seconds: float = 0,
 ) -> dict[str, Result]:
-    """Time the entries. Without ``players``, each gets a fresh process, so that its peak memory is its own."""
+    """Time the entries. Without ``players``, each gets a fresh process, so that its peak memory is its own.
+
+    :param seconds: short turns go on for this long, since five of them would give a noisy ratio
+    """
     with ExitStack() as stack:
         players = players or {label: stack.enter_context(player()) for label in entries}
 
@@ -69,5 +75,8 @@ def race(
 
         for label, entry in entries.items():
             ask(label, entry)
-        played = [{label: ask(label, "play") for label in entries} for _ in range(turns)]
+        played: list[dict[str, tuple[float, float]]] = []
+        end = time.monotonic() + seconds
+        while len(played) < turns or time.monotonic() < end:
+            played.append({label: ask(label, "play") for label in entries})
     return {label: Result([turn[label][0] for turn in played], played[-1][label][1]) for label in entries}

@@ -51,7 +51,7 @@ def seconds_to_policy(model: Any, steps: int) -> tuple[float, bool]:
     return time.process_time() - started - evaluating, is_reached
 
 
-def report() -> None:
+def table() -> list[list[str]]:
     from sb3_explore import from_preset
 
     results: dict[str, list[tuple[float, bool]]] = {"RL Zoo's DQN": [], "ours, counts": [], "ours, RND": []}
@@ -60,8 +60,9 @@ def report() -> None:
         models = model, from_preset("DQN", "tabular", seed=seed), from_preset("DQN", "rnd", seed=seed)
         for own, model in zip(results.values(), models, strict=True):
             own.append(seconds_to_policy(model, steps))
-    print("\n| to a −110 policy | CPU seconds, by seed | median | Zoo's over this |\n|---|---|--:|--:|")
+    rows = [["to a −110 policy", "CPU seconds, by seed", "median", "Zoo's over this"]]
     medians = [median(seconds for seconds, _ in own) for own in results.values()]
     for (name, own), middle in zip(results.items(), medians, strict=True):
         by_seed = ", ".join(f"{seconds:.1f}{'' if is_reached else ' (not reached)'}" for seconds, is_reached in own)
-        print(f"| {name} | {by_seed} | {middle:.1f} | {medians[0] / middle:.1f} |", flush=True)
+        rows.append([name, by_seed, f"{middle:.1f}", f"{medians[0] / middle:.0f}"])
+    return rows

@@ -11,7 +11,7 @@ from typing import Any
 COMMANDS = ("train --help", "train", "train --algorithm PPO --stop-when-solved")
 
 
-def measure(command: str) -> str:
+def measure(command: str) -> list[str]:
     from sb3_explore.cli import main
 
     spent: Counter[str] = Counter()
@@ -38,11 +38,9 @@ def measure(command: str) -> str:
     with tempfile.TemporaryDirectory() as out, redirect_stdout(quiet), redirect_stderr(quiet), suppress(SystemExit):
         main([*command.split(), "--out", out])
     total = time.process_time()
-    return f"| `{command}` | {total:.1f} | {spent['drawing'] / total:.1%} | {spent['checkpoints'] / total:.1%} |"
+    return [f"`{command}`", f"{total:.1f}", *(f"{spent[part] / total:.1%}" for part in ("drawing", "checkpoints"))]
 
 
-def report() -> None:
-    print("\n| command | CPU seconds, with imports | drawing | checkpoints |\n|---|--:|--:|--:|")
+def table() -> list[list[str]]:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for row in pool.imap(measure, COMMANDS):
-            print(row, flush=True)
+        return [["command", "CPU seconds, with imports", "drawing", "checkpoints"], *pool.imap(measure, COMMANDS)]

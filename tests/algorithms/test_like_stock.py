@@ -114,7 +114,7 @@ class Curious(BaseCallback):
         self.seen = []
 
     def _on_step(self):
-        self.seen.append(dict(self.locals))
+        self.seen.append(dict(self.locals) | {"rewards": self.locals["rewards"].copy()})  # SB3 writes to those later
         return True
 
 

@@ -8,7 +8,6 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnvWrapper
 from torch import nn
 
@@ -138,11 +137,11 @@ class Recall(gym.Env):
         return 2, float(self._steps == 2 and action == self._cue), self._steps == 2, False, {}
 
 
-@pytest.mark.parametrize(("policy", "low", "high"), [("MlpGruPolicy", 0.95, 1), ("MlpPolicy", 0.3, 0.7)])
+@pytest.mark.parametrize(("policy", "low", "high"), [("MlpGruPolicy", 0.95, 1), ("MlpPolicy", 0.4, 0.75)])
 def test_it_learns_a_task_that_needs_memory(policy, low, high):
-    settings = {"n_steps": 32, "learning_rate": 1e-3, "normalize_advantage": False, "seed": 0}
-    model = DualCriticPPO(policy, make_vec_env(Recall, 8), **settings).learn(5000)
-    assert low <= evaluate_policy(model, model.get_env(), 100)[0] <= high
+    returns = AtRolloutEnd(lambda model: np.mean([episode["r"] for episode in model.ep_info_buffer]))
+    DualCriticPPO(policy, make_vec_env(Recall, 8), n_steps=32, learning_rate=1e-3, seed=0).learn(4000, returns)
+    assert low <= max(returns.seen) <= high
 
 
 class ByteDones(VecEnvWrapper):

@@ -69,7 +69,6 @@ def run_job(job: Job, on_progress: Callable[[float], None]) -> Failure | None:
                 check_goes_on(folder, Settings.resolve(job.config))
         for budget in (*job.earlier_budgets, {}):
             if not is_trained(folder, settings := Settings.resolve(job.config, budget)):
-                folder.evaluation.unlink(missing_ok=True)  # it was another agent's
                 train(settings, job.path, folder.config.exists(), figure_freq=sys.maxsize, on_progress=on_progress)
         if job.evaluate and len(folder.read_evaluation()) != job.evaluate:
             folder.write_evaluation(*(each.tolist() for each in evaluate(job.path, job.evaluate, job.config["seed"])))

@@ -39,6 +39,7 @@ class Coverage:
         self._grid = Cells(list(self._selection.spaces.values()), BINS)
         self.cells, self.timesteps = 0, timesteps
         self._keys = np.zeros(0, dtype=np.uint64)  # sorted
+        self._origins: np.ndarray | None = None  # of the grid, so that a channel far from zero has cells too
         self._halvings = 0
         self._points, self._stride = [(timesteps, 0)], 1
 
@@ -50,6 +51,9 @@ class Coverage:
     def add(self, recorded: Recorded, n_envs: int = 1) -> None:
         """Count where the steps led, and where their episodes began."""
         steps = recorded.steps
+        if not self.cells:
+            first = self._selection(take(steps.observations, [0]))
+            self._origins = self._grid.origins_at([np.nan_to_num(array) for array in first])
         # Any other step starts where the one before it led.
         starts = np.array([*range(n_envs), *(row + n_envs for row in recorded.ends if row + n_envs < len(steps))])
         keys = self._keys_of(steps.next_observations)
@@ -65,9 +69,9 @@ class Coverage:
     def _keys_of(self, observations: Observations) -> np.ndarray:
         arrays = self._selection(observations)
         try:
-            cells = self._grid(arrays)
+            cells = self._grid(arrays, self._origins)
         except FloatingPointError:  # whether a NaN ends the run is not for a measurement to say
-            cells = self._grid([np.nan_to_num(array) for array in arrays])
+            cells = self._grid([np.nan_to_num(array) for array in arrays], self._origins)
         # The grid's keys are linear in the coordinates. Mixed, they sample a regular pattern fairly too.
         keys = np.array(cells, dtype=np.int64).view(np.uint64)
         return (keys ^ (keys >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -78,9 +82,9 @@ class Coverage:
     def _remember(self, keys: np.ndarray) -> np.ndarray:
         """Store the sampled keys that are new, and return where each first appears."""
         keys, first = np.unique(keys, return_index=True)
-        places = self._keys.searchsorted(keys)
-        is_new = (places == self._keys.searchsorted(keys, side="right")) & self._is_sampled(keys)
-        self._keys = np.insert(self._keys, places[is_new], keys[is_new])
+        indices = self._keys.searchsorted(keys)
+        is_new = (indices == self._keys.searchsorted(keys, side="right")) & self._is_sampled(keys)
+        self._keys = np.insert(self._keys, indices[is_new], keys[is_new])
         return first[is_new]
 
     def _extend_history(self, counts: np.ndarray) -> None:
@@ -94,11 +98,12 @@ class Coverage:
 
     def state_dict(self) -> dict[str, Any]:
         counted = {"cells": self.cells, "timesteps": self.timesteps, "keys": self._keys, "halvings": self._halvings}
-        return counted | {"points": list(self._points), "stride": self._stride}
+        return counted | {"points": list(self._points), "stride": self._stride, "origins": self._origins}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.cells, self.timesteps = state["cells"], state["timesteps"]
         self._keys, self._halvings = state["keys"], state["halvings"]
+        self._origins = state.get("origins")  # format 2 measured from zero
         self._points, self._stride = list(state["points"]), state["stride"]
 
 

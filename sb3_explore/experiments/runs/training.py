@@ -100,6 +100,7 @@ def train(
                 figures.save()
             else:
                 keeper.note_budget(stored, config)
+                folder.evaluation.unlink(missing_ok=True)  # a comparison's, of the agent as it was
                 write_table(folder.config, config)
                 keeper.learn(figures, Progress(settings, board, progress_bar, on_progress))
             keeper.save(is_last=True, is_whole=True)

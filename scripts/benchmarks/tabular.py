@@ -1,6 +1,6 @@
 """Time UCBVI beside rlberry's, and measure its memory and LinUCBVI's cost an episode.
 
-    python scripts/benchmark_tabular.py --rlberry-python PATH
+    python scripts/benchmarks/tabular.py --rlberry-python PATH
 
 rlberry needs Gymnasium 0.29, so it runs in its own environment: PATH is a Python with rlberry-scool installed.
 All times are process CPU times. Set OMP_NUM_THREADS=1.
