@@ -77,7 +77,7 @@ def find_preset(env: str, exploration: str | None, given: Table) -> tuple[Table,
     kind: Any = given.get("preset", True)
     is_wanted = is_word(kind, GENERAL) or check_bool("preset", kind)
     tables = {} if is_word(kind, GENERAL) else tables_of_task(env)
-    algorithm = algorithm_name(given["algorithm"]) if "algorithm" in given else tables.get("algorithm")
+    algorithm: Any = algorithm_name(given["algorithm"]) if "algorithm" in given else tables.get("algorithm")
     preset = task_preset(tables, algorithm, exploration) if algorithm else {}
     if not is_wanted and algorithm and (exploration or "exploration" in preset):
         return {}, {"algorithm": algorithm, "exploration": exploration or preset["exploration"]}
@@ -192,7 +192,7 @@ def _sharing_steps(preset: Table, algorithm: str, given: Table) -> Table:
     """Make the preset learn as much from each step with the user's number of environments as with its own."""
     given = given | {key: RULES[key](key, given[key]) for key in ("n_envs", "n_steps", "train_freq") if key in given}
     usual = preset.get("n_envs", 1)
-    n_envs = given.get("n_envs", usual)
+    n_envs: Any = given.get("n_envs", usual)
     if ALGORITHMS[algorithm].on_policy:
         return preset | (_shared_rollout(preset, usual, n_envs, given) if "batch_size" in preset else {})
     if n_envs == usual or "gradient_steps" in given or not preset.keys() & {"train_freq", "gradient_steps"}:
@@ -205,14 +205,14 @@ def _shared_rollout(preset: Table, usual: int, n_envs: int, given: Table) -> Tab
     minibatches = rollout // batch_size
     # A multiple of the minibatches, so that they all have one size.
     shared = minibatches * round(max(rollout / n_envs, _SHORTEST_ROLLOUT) / minibatches)
-    n_steps = given.get("n_steps", preset["n_steps"] if n_envs == usual else shared)
+    n_steps: Any = given.get("n_steps", preset["n_steps"] if n_envs == usual else shared)
     rollout = n_steps * n_envs
     return {"n_steps": n_steps, "batch_size": max(2, -(-rollout // max(1, round(rollout / batch_size))))}
 
 
 def _shared_updates(preset: Table, usual: int, n_envs: int, given: Table) -> Table:
-    train_freq, updates = given.get("train_freq", preset.get("train_freq", 1)), preset.get("gradient_steps", 1)
-    if updates < 0:
+    train_freq: Any = given.get("train_freq", preset.get("train_freq", 1))
+    if (updates := preset.get("gradient_steps", 1)) < 0:
         return {}
     train_freq = train_freq[0] if isinstance(train_freq, list) else train_freq
     share = updates / (train_freq * usual)  # gradient steps for each step of the task
