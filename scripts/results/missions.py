@@ -7,8 +7,8 @@ STUDY = "missions"
 #: Each task's comparison.
 TASKS = {
     "MiniGrid-GoToDoor-5x5-v0": "go_to_door",
-    "MiniGrid-GoToObject-8x8-N2-v1": "others",
-    "BabyAI-GoToLocal-v0": "others",
+    "MiniGrid-GoToObject-8x8-N2-v1": "go_to_object",
+    "BabyAI-GoToLocal-v0": "go_to_local",
 }
 
 

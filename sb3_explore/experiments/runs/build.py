@@ -114,19 +114,17 @@ def normalized(venv: VecEnv, **kwargs: Any) -> VecNormalize:
     space = venv.observation_space
     keys = [key for key, part in space.items() if suits(part)] if isinstance(space, spaces.Dict) else None
     venv = VecNormalize(channels_first(venv), norm_obs=any(map(suits, parts(space))), norm_obs_keys=keys, **kwargs)
-    # A rollout is stored in its space's type, which would cut the normalised values down to whole numbers.
-    seen = venv.observation_space
-    reals = [
-        _as_reals(new, venv.clip_obs) if suits(old) else new for old, new in zip(parts(space), parts(seen), strict=True)
-    ]
-    venv.observation_space = (
-        spaces.Dict(list(zip(seen, reals, strict=True))) if isinstance(seen, spaces.Dict) else reals[0]
-    )
+    if isinstance(seen := venv.observation_space, spaces.Dict):
+        reals = {key: _as_reals(seen[key], venv) for key in keys or ()}
+        venv.observation_space = spaces.Dict(list((seen.spaces | reals).items()))
+    elif suits(space):
+        venv.observation_space = _as_reals(seen, venv)
     return venv
 
 
-def _as_reals(space: Any, limit: float) -> spaces.Box:
-    return space if space.dtype.kind == "f" else spaces.Box(-limit, limit, space.shape, np.float32)
+def _as_reals(space: Any, venv: VecNormalize) -> spaces.Box:
+    """A rollout is stored in its space's type, which would cut normalised values down to whole numbers."""
+    return space if space.dtype.kind == "f" else spaces.Box(-venv.clip_obs, venv.clip_obs, space.shape, np.float32)
 
 
 def channels_first(venv: VecEnv) -> VecEnv:
