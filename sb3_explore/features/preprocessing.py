@@ -25,7 +25,8 @@ def encoding_of(extractor: Any, space: spaces.Space, normalize_images: bool, is_
     :param is_part: other columns will be put beside these, so none may be left out
     """
     kind = type(extractor)
-    if kind is FlattenExtractor and isinstance(space, spaces.Discrete) and space.n >= MANY_INPUTS and not is_part:
+    is_wide_category = isinstance(space, spaces.Discrete) and space.n >= MANY_INPUTS and not is_part
+    if is_wide_category and kind in (FlattenExtractor, StandardizedExtractor):  # which leaves a category as it is
         return as_hot_columns
     if kind is StandardizedExtractor:
         return extractor.encoding() if extractor.gain.is_cpu else None

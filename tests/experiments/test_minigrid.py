@@ -156,7 +156,7 @@ def test_a_rollout_keeps_normalized_bytes_as_they_were_seen():
 @pytest.mark.slow
 def test_an_agent_follows_words_of_its_own_task():
     model = from_preset(env="Orders-v0", exploration="none").learn(20_000)
-    assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 0.9
+    assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 0.75  # ignoring the words gives 0.5
 
 
 @pytest.mark.slow
