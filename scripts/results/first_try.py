@@ -19,7 +19,7 @@ BITS, SUCCESS_RATE = "sb3_explore/BitFlipping-v0", 0.9
 #: Each column's heading, comparison and bonus.
 COLUMNS = {
     "suite": [("stock PPO", "stock", "none"), ("no bonus", "suite", "none"), ("default", "suite", BONUS)],
-    "kept aside": [("no bonus", "kept_aside", "none"), ("default", "kept_aside", BONUS)],
+    "held out": [("no bonus", "held_out", "none"), ("default", "held_out", BONUS)],
     "DQN": [("no bonus", "dqn_none", "none"), ("default", "dqn", BONUS)],
     "SAC": [("no bonus", "sac", "none"), ("default", "sac", BONUS)],
 }
@@ -38,7 +38,7 @@ def name(task: str) -> str:
     return task.removeprefix("sb3_explore/").removeprefix("MiniGrid-").split("-v")[0]
 
 
-def mark(run: PackedRun) -> float:
+def threshold(run: PackedRun) -> float:
     return SUCCESS_RATE if run.config["env"] == BITS else run.config["target_return"]
 
 
@@ -47,7 +47,7 @@ def result(run: PackedRun) -> float:
 
 
 def passes(runs: list[PackedRun]) -> bool:
-    return median(map(result, runs)) >= mark(runs[0])
+    return median(map(result, runs)) >= threshold(runs[0])
 
 
 def number(value: float) -> str:
@@ -55,21 +55,21 @@ def number(value: float) -> str:
 
 
 def cell(runs: list[PackedRun]) -> str:
-    middle, seeds = number(median(map(result, runs))), sum(result(run) >= mark(run) for run in runs)
+    middle, seeds = number(median(map(result, runs))), sum(result(run) >= threshold(run) for run in runs)
     return f"{f'**{middle}**' if passes(runs) else middle} ({seeds}/{len(runs)})"
 
 
 def task_table(title: str) -> tuple[str, list[str]]:
-    """Return the table, and how many tasks each column has at their mark."""
+    """Return the table, and how many tasks each column has at their threshold."""
     columns = COLUMNS[title]
     found = {task: [runs_on(task, *column[1:]) for column in columns] for task in tasks(columns[-1][1])}
     rows = [
-        [name(task), f"{arms[-1][0].config['timesteps'] // 1000}k", number(mark(arms[-1][0])), *map(cell, arms)]
+        [name(task), f"{arms[-1][0].config['timesteps'] // 1000}k", number(threshold(arms[-1][0])), *map(cell, arms)]
         for task, arms in found.items()
     ]
     totals = [f"{sum(map(passes, column))} of {len(found)}" for column in zip(*found.values(), strict=True)]
     return table(
-        ["", "steps", "mark", *(column[0] for column in columns)], [*rows, ["at the mark", "", "", *totals]]
+        ["", "steps", "threshold", *(column[0] for column in columns)], [*rows, ["solved", "", "", *totals]]
     ), totals
 
 
@@ -77,7 +77,7 @@ def tables() -> dict[str, str]:
     made = {title: task_table(title) for title in COLUMNS}
     labels = {
         "suite": "PPO, on the tasks that the defaults were tuned on",
-        "kept aside": "PPO, on held-out tasks",
+        "held out": "PPO, on held-out tasks",
         "DQN": "`--algorithm DQN`",
         "SAC": "`--algorithm SAC`",
     }
@@ -94,7 +94,7 @@ def draw() -> None:
             curves = [np.array([np.divide(r.board.timesteps, 1000), mean_so_far(r.board.returns, 50)]) for r in runs]
             draw_band(axes, colour, curves, label)
         if task != BITS:
-            axes.axhline(mark(runs[0]), color="black", linewidth=0.6, linestyle="--")
+            axes.axhline(threshold(runs[0]), color="black", linewidth=0.6, linestyle="--")
         axes.set_title(name(task), fontsize="medium")
     figure.supxlabel("thousands of steps", fontsize="medium")
     figure.supylabel("return in training, mean of the last 50 episodes", fontsize="medium")

@@ -23,8 +23,6 @@ TASKS: dict[str, tuple[str, dict[str, Any]]] = {
     "MultiRoom-N6": ("multi_room", {}),
     "KeyCorridorS4R3": ("key_corridor_4", {}),
     "KeyCorridorS6R3": ("key_corridor_6", {}),
-    "ObstructedMaze-2Dlh": ("maze_2dlh", {}),
-    "ObstructedMaze-1Q": ("maze_1q", {}),
     "sparse swing-up": ("swing_up", {}),
     "MountainCarContinuous, PPO": ("car", {"algorithm": "PPO", "exploration": "tabular"}),
     "MountainCarContinuous, SAC": ("car", {"algorithm": "SAC", "exploration": "tabular"}),
@@ -104,7 +102,8 @@ def tables() -> dict[str, str]:
 
 def draw() -> None:
     figure = Figure(figsize=(12, 8), layout="constrained")
-    for axes, task in zip(figure.subplots(3, 4).flat, TASKS, strict=True):
+    for place, task in enumerate(TASKS, start=1):
+        axes = figure.add_subplot(3, 4, place)
         for runs, label, colour in zip(arms(task)[::-1], ("the control", "the preset"), ("C7", "C0"), strict=True):
             draw_runs(axes, runs, label, colour)
         axes.set_title(task)
