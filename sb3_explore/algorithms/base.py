@@ -2,6 +2,7 @@
 
 import io
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -29,7 +30,7 @@ from sb3_explore.features.extractors import StandardizedExtractor, reads_all_dig
 from sb3_explore.features.spaces import parts
 from sb3_explore.files import replacing
 from sb3_explore.networks.flat import one_blas_thread
-from sb3_explore.networks.modules import checksum, has_small_networks
+from sb3_explore.networks.modules import has_small_networks
 
 SelfBonusAlgorithm = TypeVar("SelfBonusAlgorithm", bound="BonusAlgorithm")
 
@@ -84,7 +85,7 @@ class BonusAlgorithm(BaseAlgorithm):
         if reads_all_digits(self.policy):
             patches.keep_digits(self.policy)
         if self._untrained_checksum is None and standardizers(self.policy):
-            self._untrained_checksum = checksum(self.policy)
+            self._untrained_checksum = self._input_checksum()
 
     def _setup_networks(self) -> None:
         """Make the policy and the buffer, as the stock algorithm does."""
@@ -134,14 +135,13 @@ class BonusAlgorithm(BaseAlgorithm):
             self.intrinsic_reward = reward
         return self.intrinsic_reward
 
-    def _reconnect(self) -> IntrinsicReward | None:
-        """Check the settings and the environment, which a user may have replaced, and return the intrinsic reward."""
+    def _reconnect(self) -> None:
+        """Check the settings and the environment, which a user may have replaced."""
         check_coefs(self.bonus_coef, self.reward_coef)
         if (reward := self._sync_reward()) is None:
             vars(self).pop("bonus_state", None)
-        else:
+        elif reward.recorder is None or reward.recorder.env is not self.env or "bonus_state" not in vars(self):
             saving.connect(self, reward, self.bonus_coef)
-        return reward
 
     def _recording_reward(self) -> IntrinsicReward | None:
         """Return the intrinsic reward, ready for a rollout."""
@@ -151,18 +151,22 @@ class BonusAlgorithm(BaseAlgorithm):
             reward.start(self.env, self._last_obs)
         return reward
 
-    def _is_untrained(self) -> bool:
-        """Tell whether the policy's weights are still those that it was made with. Cloning a teacher counts too."""
-        return self._n_updates == 0 and self._untrained_checksum == checksum(self.policy)
+    def _input_checksum(self) -> int:
+        """Return a number that changes with the weights of the layers that read the features, as any training does."""
+        widths = {extractor.features_dim for extractor in standardizers(self.policy)}
+        layers = [(name, layer) for name, layer in self.policy.named_modules() if isinstance(layer, th.nn.Linear)]
+        # Averaging rounds a target network's weights, even before there is anything to learn.
+        first = [layer for name, layer in layers if layer.in_features in widths and "target" not in name]
+        return zlib.crc32(b"".join(layer.weight.numpy(force=True).tobytes() for layer in first or [layers[0][1]]))
 
     def _measure_inputs(self, observations: Observations) -> None:
         """Show consecutive observations to any extractor that standardises them."""
-        is_untrained = self._is_untrained()
+        is_untrained = self._n_updates == 0 and self._untrained_checksum == self._input_checksum()
         for extractor in self._standardizers:
             if is_untrained:
                 extractor.fit(observations, self.n_envs)
             else:
-                extractor.scale_new_channels(observations)
+                extractor.scale_new_ranges(observations)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self._reconnect()  # the user's callbacks may look at the bonus as they are initialised
@@ -208,7 +212,7 @@ class BonusAlgorithm(BaseAlgorithm):
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         for info in infos:  # which is quicker than SB3's way of finding nothing
-            if "episode" in info or "is_success" in info:
+            if "episode" in info or ("is_success" in info and dones is not None and True in dones.tolist()):
                 return super()._update_info_buffer(infos, dones)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:

@@ -171,8 +171,9 @@ class BonusDQN(BonusOffPolicy, DQN):
         self._n_calls += 1
         if self.target_update_unit == "step" and self._n_calls % self._calls_between_target_updates() == 0:
             self._update_target()
-        self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
-        self._logger.record("rollout/exploration_rate", self.exploration_rate)
+        self.exploration_rate = rate = self.exploration_schedule(self._current_progress_remaining)
+        if self._logger.name_to_value.get("rollout/exploration_rate") != rate:
+            self._logger.record("rollout/exploration_rate", rate)
 
     def _calls_between_target_updates(self) -> int:
         return self.target_update_interval // self.n_envs or 1
@@ -190,17 +191,17 @@ class BonusDQN(BonusOffPolicy, DQN):
             return 1
         if self.target_update_unit == "gradient_step":
             return min(steps_left, self.target_update_interval - self._n_updates % self.target_update_interval)
-        if type(self._networks.target(self.q_net_target)) is not FlatNetwork:  # which has no fingerprint
+        if calls == 1 or type(self._networks.target(self.q_net_target)) is not FlatNetwork:  # which has no fingerprint
             return steps_left
         interval, frequency = self._calls_between_target_updates(), self.train_freq[0]  # type: ignore[index]
         until_target_moves = math.ceil((interval - self._n_calls % interval) / frequency)
         return super()._batches_to_prepare(steps_left, gradient_steps, min(calls, until_target_moves))
 
     def _cut_batches(self, sample: ScoredSample, count: int) -> list[DQNBatch]:
-        rows, rewards, size_of_sum, error_limits = sample
-        online = self._networks.online(self.q_net, self.policy.optimizer, to_train=False)
+        (rows, rewards, size_of_sum, error_limits), online = sample, self._networks.latest_online
+        actions = rows.actions.astype(np.intp, copy=False).ravel()
         targets = dqn_targets(
-            rows._replace(actions=(actions := rows.actions.astype(np.intp, copy=False).ravel())),
+            rows,
             (rewards.task + rewards.intrinsic) / size_of_sum,
             self._networks.target(self.q_net_target),
             online if self.double_q else None,

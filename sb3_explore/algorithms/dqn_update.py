@@ -116,12 +116,16 @@ class QNetworks:
     def online(self, q_net: nn.Module, optimizer: th.optim.Optimizer, to_train: bool = True) -> Network:
         return choose_network(self._online, q_net, optimizer, to_train=to_train)
 
+    @property
+    def latest_online(self) -> Network:
+        return self._online.network
+
     def target(self, q_net_target: nn.Module) -> Network:
         return choose_network(self._target, q_net_target, None, to_train=False)
 
     def target_fingerprint(self) -> bytes | None:
         """Return what tells whether someone has written to the target network since it last gave targets."""
-        target = self._target.latest[-1]
+        target = self._target.network
         return target.fingerprint() if type(target) is FlatNetwork else None
 
     def prior(self, prior: nn.Module) -> Network:

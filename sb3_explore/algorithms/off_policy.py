@@ -178,19 +178,16 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
         rows = sampler.draw(size, self.gamma, normalizer, needs_windows=reward is not None)
         discounts, task, error_limits = sampler.centring_discounts(rows.discounts), rows.rewards, None
         is_scaled = self.normalize_reward or (reward is not None and self.bonus_coef is None)
-        ordinary = clipped(task, limit := sampler.reward_limit(normalizer) if is_scaled else math.inf)
+        ordinary = clipped(task, sampler.reward_limit(normalizer)) if is_scaled else task
         if self.normalize_reward:
-            moments = self.reward_moments
             if updates_statistics:
-                moments.update(ordinary, 1 - discounts)
-            task = moments.standardize(task, discounts, self.gamma)
+                self.reward_moments.update(ordinary, 1 - discounts)
+            task = self.reward_moments.standardize(task, discounts, self.gamma)
             if ordinary is rows.rewards:
                 ordinary = task
             else:
-                # As in Huber's loss: an outlier that the state explains is still learned in the end, and luck is not.
-                bound = self.reward_coef * limit * moments.gain(standard_deviation(self.gamma))
-                error_limits = np.where(ordinary == rows.rewards, np.inf, bound).astype(np.float32)
-                ordinary = moments.standardize(ordinary, discounts, self.gamma)
+                error_limits = self._error_limits(rows.rewards, ordinary)
+                ordinary = self.reward_moments.standardize(ordinary, discounts, self.gamma)
         if self.reward_coef != 1:
             task, ordinary = self.reward_coef * task, self.reward_coef * ordinary
         if reward is None or rows.windows is None:
@@ -203,6 +200,11 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
             reward.report(scores, rewards, weighting)
         size_of_sum = math.hypot(1, rewards.weight) if self.normalize_reward and self.bonus_coef is None else 1.0
         return ScoredSample(rows, rewards, size_of_sum, error_limits)
+
+    def _error_limits(self, rewards: np.ndarray, ordinary: np.ndarray) -> np.ndarray:
+        """Bound an outlier's TD error, as Huber's loss does. One that the state explains is still learned."""
+        gain = self.reward_coef * self.reward_moments.gain(standard_deviation(self.gamma))
+        return np.where(ordinary == rewards, np.inf, gain * np.abs(ordinary)).astype(np.float32)
 
     def _next_batch(self, batch_size: int, steps_left: int, gradient_steps: int, conditions: Any = None) -> Any:
         """Return the batch of the next gradient step.
@@ -219,7 +221,7 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
         ):
             self._measure_replay()
         count = self._batches_to_prepare(steps_left, gradient_steps, self._calls_with_fixed_rewards())
-        count = min(count, self.sampler.most_batches(batch_size))
+        count = 1 if count == 1 else min(count, self.sampler.most_batches(batch_size))
         return self._cut_batches(self.sample_replay(count * batch_size, updates_statistics=True), count)
 
     def _batches_to_prepare(self, steps_left: int, gradient_steps: int, calls: int) -> int:
@@ -231,13 +233,11 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
         raise NotImplementedError
 
     def _calls_with_fixed_rewards(self) -> int:
-        frequency, unit = self.train_freq  # type: ignore[misc]
-        if self._vec_normalize_env or callable(self.bonus_coef) or unit is not TrainFrequencyUnit.STEP:
+        (frequency, unit), reward = self.train_freq, self._sync_reward()  # type: ignore[misc]
+        calls = math.inf if reward is None else 1 + math.ceil(reward.steps_until_update / (frequency * self.n_envs))
+        if calls <= 1 or self._vec_normalize_env or callable(self.bonus_coef) or unit is not TrainFrequencyUnit.STEP:
             return 1
-        calls = self.sampler.most_rows_ahead() // frequency or 1
-        if (reward := self._sync_reward()) is None:
-            return calls
-        return min(calls, 1 + max(math.ceil(reward.steps_until_update / (frequency * self.n_envs)), 0))
+        return min(self.sampler.most_rows_ahead() // frequency or 1, calls)
 
     def _measure_replay(self) -> None:
         observations = latest_observations(self.replay_buffer, (self.num_timesteps - self._measured_at) // self.n_envs)

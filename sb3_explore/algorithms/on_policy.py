@@ -16,8 +16,8 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing
-from sb3_explore.algorithms.ppo_networks import ActorCritic, PPOActor
-from sb3_explore.algorithms.recurrent import MlpGruPolicy, with_states
+from sb3_explore.algorithms.ppo_networks import ActorCritic, Estimates, PPOActor, with_states
+from sb3_explore.algorithms.recurrent import MlpGruPolicy
 from sb3_explore.core import Observations
 from sb3_explore.core.transitions import as_row, join, take
 from sb3_explore.errors import require_finite_rewards
@@ -132,7 +132,7 @@ class BonusOnPolicy(BonusAlgorithm, OnPolicyAlgorithm):
         self._start_states()
         is_box, has_own_add = isinstance(self.action_space, spaces.Box), not buffer.is_stock("add")
         has_callback, goes_on = not does_nothing(callback), True
-        acted: list[tuple[PPOActor, np.ndarray]] = []
+        acted: list[tuple[Estimates, np.ndarray]] = []
         finals: dict[tuple[int, int], Observations] = {}
         for n_steps in range(n_rollout_steps):
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
@@ -142,7 +142,7 @@ class BonusOnPolicy(BonusAlgorithm, OnPolicyAlgorithm):
             clipped_actions = self._within_bounds(actions) if is_box else actions
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
-            acted.append((actor, outputs))
+            acted.append((actor.estimates, outputs))
             if has_callback:
                 callback.update_locals(locals())
                 goes_on = callback.on_step()
@@ -202,13 +202,15 @@ class BonusOnPolicy(BonusAlgorithm, OnPolicyAlgorithm):
         arrays = self._last_obs, values[:, None], log_probs
         return {name: obs_as_tensor(array, self.device) for name, array in zip(_ON_DEMAND, arrays, strict=True)}
 
-    def _store_estimates(self, acted: list[tuple[PPOActor, np.ndarray]]) -> None:
-        """Fill in the buffer's log-probabilities and values, in one pass for each actor that played."""
+    def _store_estimates(self, acted: list[tuple[Estimates, np.ndarray]]) -> None:
+        """Fill in the buffer's log-probabilities and values, in one pass unless the actor has been changed."""
         buffer, start, has_values = self.rollout_buffer, 0, True
-        for actor, steps in groupby(acted, itemgetter(0)):
+        if self._standardizers and self._n_updates == 0:  # the inputs have only now been measured
+            has_values = False
+        for estimates, steps in groupby(acted, itemgetter(0)):
             outputs = list(map(itemgetter(1), steps))
             rows = slice(start, start := start + len(outputs))
-            log_probs, values = actor.estimates(np.concatenate(outputs), buffer.in_order(buffer.actions[rows]))
+            log_probs, values = estimates(np.concatenate(outputs), buffer.in_order(buffer.actions[rows]))
             buffer.log_probs[rows] = log_probs.reshape(-1, self.n_envs)
             if values is None:
                 has_values = False

@@ -37,6 +37,7 @@ from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import check_bool, check_number
 from sb3_explore.experience import patches
 from sb3_explore.experience.columns import write_columns
+from sb3_explore.formulas.returns import discounted_sum
 from sb3_explore.networks.modules import own_random_stream, rescale
 
 _EPISODES_TO_JUDGE = 20
@@ -135,23 +136,25 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
 
     def _compute_advantages(self, ends: RolloutEnds) -> np.ndarray:
         buffer, network, dones = self.rollout_buffer, self._actor_critic(), self._last_episode_starts
-        discounts = self.gamma * ~buffer.episode_ends(dones)
+        discounts = self.gamma * ~(episode_ends := buffer.episode_ends(dones))
         if ends.finals is not None:
             discounts[ends.time_limits] = self.gamma
-        ordinary = self._recent_rewards.without_outliers(buffer.rewards.copy(), discounts)
+        rewards = buffer.rewards.copy()
+        ordinary = self._recent_rewards.without_outliers(rewards, discounts)
         if self.normalize_reward:
             self._update_units(ordinary, discounts)
-            buffer.rewards[:], ordinary = (
-                self.reward_moments.standardize(rewards, discounts, self.gamma)
-                for rewards in (buffer.rewards, ordinary)
-            )
-        buffer.rewards *= self.reward_coef
+            rewards, ordinary = (self.reward_moments.standardize(x, discounts, self.gamma) for x in (rewards, ordinary))
+        buffer.rewards[:] = self.reward_coef * rewards
         if ends.finals is not None:
             buffer.rewards[ends.time_limits] += self.gamma * network.values(ends.finals)
         last_values, buffer.value_gae_lambda = network.values(ends.last), self.value_gae_lambda
         buffer.compute_returns_and_advantage(th.as_tensor(last_values[:, None], device=self.device), dones)
+        # An outlier may sway the actor, but the critic would chase it.
+        if self.normalize_reward and (excess := rewards - ordinary).any():
+            gae_lambda = self.gae_lambda if self.value_gae_lambda is None else self.value_gae_lambda
+            buffer.returns -= self.reward_coef * discounted_sum(excess, episode_ends, self.gamma * gae_lambda)
         # A callback may have taken the bonus away, or replaced it.
-        if (reward := self.intrinsic_reward) is not None and reward.bonus is self.bonus:
+        if (reward := self.intrinsic_reward) is not None and reward.bonus is self.bonus and reward.recorder is not None:
             self._add_bonus_advantages(reward, network, ends, self.reward_coef * ordinary, discounts)
         return last_values
 

@@ -17,14 +17,13 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
 from sb3_explore.algorithms.policies import BonusCritic
-from sb3_explore.algorithms.recurrent import GruTrunk, MlpGruPolicy, MultiInputGruPolicy, with_states
+from sb3_explore.algorithms.recurrent import GruTrunk, MlpGruPolicy, MultiInputGruPolicy
 from sb3_explore.core import Observations
 from sb3_explore.features.preprocessing import encoding_of
 from sb3_explore.formulas import distributions
 from sb3_explore.networks import AutogradNetwork, Backends, FlatNetwork, Mlp, choose_network
 from sb3_explore.networks.autograd import clip_gradients, fuse, to_numpy
-from sb3_explore.networks.flat import can_stack
-from sb3_explore.networks.gru import FlatGru
+from sb3_explore.networks.flat import FlatGru, can_stack
 
 _FLAT_DISTRIBUTIONS = (
     sb3_distributions.CategoricalDistribution,
@@ -32,6 +31,8 @@ _FLAT_DISTRIBUTIONS = (
     sb3_distributions.BernoulliDistribution,
     sb3_distributions.DiagGaussianDistribution,
 )
+
+Estimates: TypeAlias = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray | None]]
 
 
 class Outputs(NamedTuple):
@@ -44,6 +45,11 @@ class Outputs(NamedTuple):
     entropies: Any
     values: np.ndarray
     bonus_values: np.ndarray | None
+
+
+def with_states(observations: Any, states: np.ndarray | None) -> Any:
+    """Return what a policy reads: the observations, with the states if it has a memory."""
+    return observations if states is None else (observations, states)
 
 
 class FlatDistribution:
@@ -64,7 +70,7 @@ class FlatDistribution:
             case sb3_distributions.BernoulliDistribution():
                 self.evaluate, self.draw = distributions.bernoulli, self._draw_bits
             case _:
-                self._log_std = policy.log_std.detach().numpy()
+                self._log_std, self._drawn_with = policy.log_std.detach().numpy(), b""
                 self.evaluate = partial(distributions.gaussian, log_std=self._log_std)
                 self.draw = self._draw_normal
         self._action_type = np.intp if self.draw in (self._draw_category, self._draw_categories) else np.float32
@@ -87,9 +93,12 @@ class FlatDistribution:
         return th.bernoulli(th.from_numpy(logits).sigmoid()).numpy()
 
     def _draw_normal(self, means: np.ndarray) -> np.ndarray:
+        if (current := self._log_std.tobytes()) != self._drawn_with:  # earlier steps keep the deviation that they had
+            self._drawn_with, self._std = current, np.exp(self._log_std[None])
+            self.evaluate = partial(distributions.gaussian, log_std=self._log_std.copy())
         tensor, noise = self._noise(means.shape)
         tensor.normal_()
-        actions = means + noise * np.exp(self._log_std[None])
+        actions = means + noise * self._std
         if math.isnan(sum(actions.ravel().tolist())):
             raise FloatingPointError(
                 "The policy gave an action that is NaN. Either the environment returned such an observation, "
@@ -107,23 +116,30 @@ class FlatPPOActor:
     :param mlps: any GRU's trunk, and then the actor
     """
 
+    #: For the latest step: takes outputs and actions, and gives log-probabilities, and the values if acting did.
+    estimates: Estimates
+    _evaluate: Any = None
+
     def __init__(self, mlps: Sequence[Mlp], policy: Any) -> None:
         self._trunk = FlatGru(mlps[0]) if len(mlps) > 1 else None
         self._actor, self._distribution = FlatNetwork(mlps[-1]), FlatDistribution(policy)
 
     def act(self, observations: Observations, states: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, Any]:
-        """Return actions, the outputs that :meth:`estimates` needs, and a GRU's next states."""
+        """Return actions, the outputs that ``estimates`` needs, and a GRU's next states."""
         if self._trunk is None or states is None:
             inputs = self._actor.encode(observations)
         else:
             inputs = self._trunk.predict((self._trunk.encode(observations), states))
             states = inputs[:, -states.shape[1] :]
         outputs = self._actor.predict(inputs)
-        return self._distribution.draw(outputs), outputs, states
+        actions = self._distribution.draw(outputs)
+        if self._evaluate is not self._distribution.evaluate:
+            self._evaluate = self._distribution.evaluate
+            self.estimates = partial(self._estimates, self._evaluate)
+        return actions, outputs, states
 
-    def estimates(self, outputs: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return the actions' log-probabilities, and the values if acting has given those too."""
-        return self._distribution.evaluate(outputs, self._distribution.action_rows(actions)).log_probs, None
+    def _estimates(self, evaluate: Any, outputs: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, None]:
+        return evaluate(outputs, self._distribution.action_rows(actions)).log_probs, None
 
 
 class AutogradPPOActor:

@@ -10,13 +10,16 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_explore.algorithms.ppo_networks import ActorCritic, Outputs
-from sb3_explore.algorithms.recurrent import with_states
+from sb3_explore.algorithms.ppo_networks import ActorCritic, Outputs, with_states
 from sb3_explore.core.transitions import take
+from sb3_explore.errors import UsageError
 from sb3_explore.experience.rollout import DualRolloutBuffer
 from sb3_explore.features.spaces import batches_at_once, finite_bounds
 from sb3_explore.formulas.losses import clipped_surrogate, value_loss
 from sb3_explore.formulas.returns import normalized_advantages
+
+# SB3 adds this to the variance of gSDE, which is in the units of the actions.
+_SDE_EPSILON = 1e-6
 
 
 class Minibatch(NamedTuple):
@@ -105,9 +108,17 @@ class ActionUnits:
         low, width, is_bounded = finite_bounds(space)
         has_range = is_bounded & (space.high > space.low).ravel()
         centre = np.where(has_range, low + width / 2, np.clip(0, space.low, space.high).ravel())
-        # Some forms of gSDE have no log_std for each action, and their actions can only be shifted.
+        half_width = np.where(has_range, width / 2, 1)
+        # Two forms of gSDE have no log_std for each action, and their actions can only be shifted.
         has_own_std = policy.log_std.shape[-1] == len(low) and not getattr(policy.action_dist, "use_expln", False)
-        half_width = np.where(has_range & has_own_std, width / 2, 1)
+        if not has_own_std:
+            if np.abs(np.log10(half_width)).max() > 1:
+                raise UsageError(
+                    f"With use_expln or without full_std, gSDE cannot fit its noise to the actions {space}. "
+                    "Leave those keywords out, or add the wrapper gymnasium.wrappers.RescaleAction."
+                )
+            half_width = np.ones(len(low))
+        self._distribution = vars(policy.action_dist) if policy.use_sde and has_own_std else {}
         self.centre, self.half_width = (th.tensor(np.float32(x), device=policy.device) for x in (centre, half_width))
         head: Any = policy.action_net
         #: Each parameter, with its factor and its shift.
@@ -129,15 +140,18 @@ class ActionUnits:
         """Have a new policy, which was made for [−1, 1], cover the bounds."""
         for parameter, factor, shift in self._maps:
             parameter.data.mul_(factor).add_(shift)
+        self._distribution["epsilon"] = _SDE_EPSILON * self.half_width**2
 
     @contextmanager
     def unit_policy(self) -> Iterator[None]:
         """Have the policy act in [−1, 1] meanwhile. Only what it learns is mapped back, so no rounding builds up."""
         before = [parameter.data.clone() for parameter, _, _ in self._maps]
         starts = [parameter.data.sub_(shift).div_(factor).clone() for parameter, factor, shift in self._maps]
+        self._distribution["epsilon"] = _SDE_EPSILON
         try:
             yield
         finally:
+            self._distribution["epsilon"] = _SDE_EPSILON * self.half_width**2
             for (parameter, factor, _), start, own in zip(self._maps, starts, before, strict=True):
                 parameter.data.sub_(start).mul_(factor).add_(own)
 

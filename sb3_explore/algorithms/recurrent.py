@@ -147,8 +147,3 @@ class CnnGruPolicy(MlpGruPolicy, ActorCriticCnnPolicy):
 
 class MultiInputGruPolicy(MlpGruPolicy, MultiInputActorCriticPolicy):
     pass
-
-
-def with_states(observations: Any, states: np.ndarray | None) -> Any:
-    """Return what a policy reads: the observations, with the states if it has a memory."""
-    return observations if states is None else (observations, states)

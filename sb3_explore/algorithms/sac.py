@@ -57,6 +57,8 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
     def _setup_model(self) -> None:
         super()._setup_model()
         self._networks = SACNetworks()
+        # Replay holds actions in [−1, 1], which SB3 would round to the whole numbers of an integer Box.
+        self.replay_buffer.actions = self.replay_buffer.actions.astype(np.float32, copy=False)
         self._setup_bonus_critic()
 
     def _update_bonus_critic(self) -> BonusQCritic | None:
@@ -102,15 +104,15 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         """SB3's ``SAC.train``, with the bonus critic beside the task's."""
         self._sync_reward()
-        bonus, networks, has_bonus = self._update_bonus_critic(), None, None
+        bonus, has_bonus = self._update_bonus_critic(), None
         optimizers = [part.optimizer for part in (self.actor, self.critic, bonus) if part is not None]
         self._update_learning_rate([*optimizers, *filter(None, [self.ent_coef_optimizer])])
         seen = []
         for step in range(gradient_steps):
             batch = self._next_batch(batch_size, gradient_steps - step, gradient_steps)
-            if networks is None or has_bonus != (batch.bonus_rewards is not None):
+            if has_bonus != (batch.bonus_rewards is not None):
                 has_bonus = batch.bonus_rewards is not None
-                actor, critics, targets = networks = self._networks.training(self, bonus if has_bonus else None)
+                actor, critics, targets = self._networks.training(self, bonus if has_bonus else None)
                 if type(actor) is not FlatSACActor or type(critics) is not FlatCritics:
                     self.policy.set_training_mode(True)
             if self.use_sde:

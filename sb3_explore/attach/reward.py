@@ -21,6 +21,7 @@ from sb3_explore.errors import UsageError, check_number, require_finite_rewards
 from sb3_explore.experience.recorder import Recorder
 from sb3_explore.experience.replay import ReplayNotes, stored_steps
 from sb3_explore.experience.sampler import Windows
+from sb3_explore.formulas import ones
 
 #: A number, a schedule of the remaining progress, or None for the automatic scale.
 BonusCoef: TypeAlias = float | Schedule | None
@@ -193,9 +194,7 @@ class IntrinsicReward:
         :param discounts: γⁿ after a row's n steps, and 0 where it terminates
         """
         if weighting.bonus_coef is None:
-            self.scale.see(
-                task, discounts, scores.sums, np.ones(task.size) if scores.lengths is None else scores.lengths
-            )
+            self.scale.see(task, discounts, scores.sums, ones(task.size) if scores.lengths is None else scores.lengths)
             first_weight = FIRST_WEIGHT_IN_TASK_UNITS if weighting.standard_gamma is None else FIRST_WEIGHT
             self.scale.advance(self._unscaled_rows, weighting.steps_left, first_weight)
         elif weighting.return_gamma is not None:

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -25,8 +27,11 @@ LONGEST_HORIZON = 1000
 # Below this share of the rewards' size, a deviation is rounding error.
 _FLAT = 1e-6
 _RECENT_ROWS = 2048
+# On so few, as a wrapper has at each step, plain Python is quicker than NumPy.
+_FEW_ROWS = 8
 
 
+@lru_cache(maxsize=16)
 def standard_deviation(gamma: float) -> float:
     """Return the deviation of standardised rewards. Were they independent, their discounted sum would have 1."""
     return math.sqrt(1 - min(gamma, 1 - 1 / LONGEST_HORIZON) ** 2)
@@ -54,16 +59,14 @@ class RewardMoments:
     deviation: float = 0.0
 
     def update(self, rewards: np.ndarray, k: np.ndarray) -> None:
-        rewards, k = np.asarray(rewards, np.float64).ravel(), np.asarray(k, np.float64).ravel()
-        rows = len(rewards)
-        self.rows += rows
+        self.rows += (rows := rewards.size)
         kept = (1 - rows / self.rows) ** self.recency
-        share = (1 - kept) / rows
-        self.r = kept * self.r + share * float(np.add.reduce(rewards))
-        self.k = kept * self.k + share * float(np.add.reduce(k))
-        self.rr = kept * self.rr + share * float(rewards.dot(rewards))
-        self.rk = kept * self.rk + share * float(rewards.dot(k))
-        self.kk = kept * self.kk + share * float(k.dot(k))
+        share, (r, k_sum, rr, rk, kk) = (1 - kept) / rows, _sums_and_products(rewards.ravel(), k.ravel())
+        self.r = kept * self.r + share * r
+        self.k = kept * self.k + share * k_sum
+        self.rr = kept * self.rr + share * rr
+        self.rk = kept * self.rk + share * rk
+        self.kk = kept * self.kk + share * kk
         self.value = value = self.r / max(self.k, 0.1 / LONGEST_HORIZON)
         variance = self.rr - 2 * value * self.rk + value * value * self.kk
         self.deviation = math.sqrt(variance) if variance > _FLAT**2 * self.rr else 0.0
@@ -75,6 +78,17 @@ class RewardMoments:
     def standardize(self, rewards: np.ndarray, discounts: np.ndarray, gamma: float) -> np.ndarray:
         """Return these rows' rewards centred, and with the standard deviation for ``gamma``."""
         return (rewards - self.value * (1 - discounts)) * self.gain(standard_deviation(gamma))
+
+
+def _sums_and_products(x: np.ndarray, y: np.ndarray) -> tuple[float, ...]:
+    """Return Σx, Σy, Σx², Σxy and Σy², in double precision."""
+    if len(x) <= _FEW_ROWS:
+        xs, ys = x.tolist(), y.tolist()
+        return sum(xs), sum(ys), sum(map(mul, xs, xs)), sum(map(mul, xs, ys)), sum(map(mul, ys, ys))
+    both = np.empty((3, len(x)))
+    both[0], both[1], both[2] = x, y, 1
+    (xx, xy, x_sum), (_, yy, y_sum) = both[:2].dot(both.T).tolist()
+    return x_sum, y_sum, xx, xy, yy
 
 
 class RecentRewards:
@@ -99,7 +113,10 @@ class RecentRewards:
 
 def clipped(rewards: np.ndarray, limit: float) -> np.ndarray:
     """Return the same array if no reward is beyond the limit."""
-    is_within = limit == math.inf or np.maximum.reduce(np.abs(rewards), axis=None) <= limit
+    if limit == math.inf:
+        return rewards
+    flat = rewards.ravel()
+    is_within = (max(map(abs, flat.tolist())) if len(flat) <= _FEW_ROWS else np.maximum.reduce(np.abs(flat))) <= limit
     return rewards if is_within else rewards.clip(-limit, limit)
 
 

@@ -16,6 +16,7 @@ from sb3_explore.errors import check_size
 from sb3_explore.features.cells import Cells
 from sb3_explore.features.inputs import FULL_CODING, Inputs
 from sb3_explore.features.spaces import Select, SquashedSelection
+from sb3_explore.networks.flat import MULTIPLICATIONS_ON_ONE_THREAD
 
 
 class Hyperplanes:
@@ -33,13 +34,16 @@ class Hyperplanes:
     def selection(self) -> SquashedSelection:
         return cast(SquashedSelection, self._inputs.selection)
 
-    def _flat(self, rows: Observations) -> th.Tensor:
+    def _products(self, rows: Observations) -> np.ndarray:
         inputs = self._inputs(rows)
-        parts = [inputs] if self._inputs.is_flat else inputs
-        return th.cat([th.from_numpy(part).flatten(1) for part in parts], dim=1)
+        if self._inputs.is_flat and len(inputs) * self.normals.size <= MULTIPLICATIONS_ON_ONE_THREAD:
+            return inputs.dot(self.normals.T)
+        # Through torch, since NumPy's threads would compete with the learner's.
+        parts = [th.from_numpy(part).flatten(1) for part in ([inputs] if self._inputs.is_flat else inputs)]
+        return (th.cat(parts, dim=1) @ th.from_numpy(self.normals.T)).numpy()
 
     def __call__(self, rows: Observations) -> list[int]:
-        heights = (self._flat(rows) @ th.from_numpy(self.normals.T)).numpy() + self.offsets
+        heights = self._products(rows) + self.offsets
         if not np.isfinite(heights).all():
             raise FloatingPointError("The environment returned an observation that is not finite, and has no hash.")
         return ((heights > 0) @ self._weights).tolist()

@@ -19,7 +19,7 @@ from sb3_explore.errors import check_size
 from sb3_explore.features.channels import ChannelStatistics, flat_floats
 from sb3_explore.features.inputs import Categories, Codes
 from sb3_explore.features.spaces import Select, ShiftedSelection, flat_size, is_code_grid
-from sb3_explore.formulas.scalars import scalar
+from sb3_explore.formulas import scalar
 
 #: How many directions each tiling cuts. Few generalise in many dimensions, and many tell discrete states apart.
 DIRECTIONS = (2, 2, 3, 3, 4, 4, 6, 8)

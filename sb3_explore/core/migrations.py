@@ -154,8 +154,10 @@ def upgrade_standardizer(state: dict[str, Any], prefix: str) -> None:
     """Convert a ``StandardizedExtractor`` of format 2, which had running statistics and clipped at ten deviations."""
     if state.pop(f"{prefix}statistics", None) is not None:
         centre = state[f"{prefix}centre"]
-        state[f"{prefix}centre"] = th.stack([centre, th.zeros_like(centre)])
-        state[f"{prefix}is_constant"], state[f"{prefix}tail"] = th.zeros_like(centre).bool(), th.tensor([10.0, 0.0])
+        zeros = th.zeros_like(centre)
+        added = {"centre": th.stack([centre, zeros]), "far_centre": th.stack([zeros, zeros]), "far_gain": zeros}
+        added |= {"is_fitted": th.tensor(True), "is_constant": zeros.bool(), "tail": th.tensor([10.0, 0.0])}
+        state.update({prefix + name: tensor for name, tensor in added.items()})
 
 
 def upgrade_scales(state: dict[str, Any], num_timesteps: int) -> dict[str, Any]:

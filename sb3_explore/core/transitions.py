@@ -65,7 +65,7 @@ def put_step(stored: Observations, row: int, observations: Observations) -> None
     """Overwrite one row of an SB3 buffer's array, which gives Discrete observations an axis that they lack."""
     if isinstance(stored, dict):
         for key, part in stored.items():
-            put_step(part, row, observations[key])
+            part[row] = entries if (entries := observations[key]).ndim > 1 else entries[:, None]
     else:
         stored[row] = observations if observations.ndim > 1 else observations[:, None]
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
-from types import MethodType
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -75,15 +74,12 @@ def monitor_beneath(normalizer: VecNormalize) -> Undo:
 
 def keep_digits(policy: BasePolicy) -> None:
     """Have ``predict`` pass observations to the extractor unrounded. This lasts as long as the policy."""
-    vars(policy)["obs_to_tensor"] = MethodType(_obs_to_tensor, policy)
+    vars(policy)["obs_to_tensor"] = partial(_obs_to_tensor, policy)
 
 
 def _obs_to_tensor(policy: BasePolicy, observation: Any) -> tuple[Any, bool]:
     tensors, is_batch = type(policy).obs_to_tensor(policy, observation)
     return map_arrays(unrounded, tensors), is_batch
-
-
-_obs_to_tensor.__name__ = "obs_to_tensor"  # which is how pickle finds a method again
 
 
 def with_dual_columns(buffer: RolloutBuffer) -> DualRolloutBuffer:

@@ -23,7 +23,7 @@ from sb3_explore.experience import patches
 from sb3_explore.experience.replay import ReplayNotes
 from sb3_explore.experience.rollout import RolloutSteps, in_rollout
 from sb3_explore.features.spaces import flat_size
-from sb3_explore.formulas.scalars import multiples
+from sb3_explore.formulas import multiples
 
 # Steps are batched in parts of about this many values, so that a rollout of pictures is never copied whole.
 _VALUES_IN_A_PART = 2**21
@@ -85,9 +85,11 @@ class Recorder:
         self.env, self.memory = env, memory
         self.n_envs = env.num_envs if isinstance(env, VecEnv) else 1
         self.normalizer = observation_normalizer(env) if isinstance(env, VecEnv) else None
-        self._space: Any = env.observation_space
+        space: Any = env.observation_space
+        parts = space.items() if isinstance(space, spaces.Dict) else ()
+        self._shapes = [(key, (-1, *part.shape)) for key, part in parts if part.shape is not None]  # a text has none
         self._action_shape = (-1, *(env.action_space.shape or ()))
-        self._rows_in_a_part = _VALUES_IN_A_PART // max(flat_size(self._space), 1)
+        self._rows_in_a_part = _VALUES_IN_A_PART // max(flat_size(space), 1)
         self._undo = patches.nothing_to_undo
         self.is_open = False
         #: Each is shown whatever :meth:`take` returns, so that one recorder serves the bonus and the figures.
@@ -145,8 +147,7 @@ class Recorder:
             return self.normalizer.get_original_obs()
         if isinstance(observations, dict):
             # SB3's Dict replay buffer gives Discrete entries an extra axis, in place.
-            shapes = ((key, self._space[key].shape) for key in observations)  # None for a text, which no bonus reads
-            return {key: np.array(observations[key]).reshape(-1, *shape) for key, shape in shapes if shape is not None}
+            return {key: np.array(observations[key]).reshape(shape) for key, shape in self._shapes}
         return observations.copy()
 
     def record(self, actions: np.ndarray, new_obs: Observations, dones: list[bool], infos: Any) -> None:

@@ -13,7 +13,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from sb3_explore.core import Bonus, EpisodeMemory, Observations, Transitions
 from sb3_explore.core.snapshots import describe, recipe
 from sb3_explore.core.transitions import put, put_step, rows_differ, take
-from sb3_explore.experience.columns import gather, read_columns, write_columns
+from sb3_explore.experience.columns import gather, write_columns
 from sb3_explore.features.spaces import rows_at_once
 
 _UNIFORM_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
@@ -92,9 +92,9 @@ def stored_steps(buffer: ReplayBuffer, indices: np.ndarray) -> Transitions:
             if (final := finals.get(divmod(indices.item(index), buffer.n_envs))) is not None:
                 put(following, index, take(final, 0))
     actions = gather(buffer.actions, indices, (space := buffer.action_space).shape)
-    if type(space) is not spaces.Discrete and isinstance(space, spaces.Box):
+    if type(space) is not spaces.Discrete and isinstance(space, spaces.Box):  # the first test is the quicker
         actions = space.low + 0.5 * (actions + 1.0) * (space.high - space.low)  # they are stored in [−1, 1]
-    factors = read_columns(buffer, indices, ["episodic_factors"]).get("episodic_factors")
+    factors = buffer.episodic_factors.take(indices) if hasattr(buffer, "episodic_factors") else None
     observations = gather_observations(buffer.observations, indices, buffer.observation_space)
     return Transitions(observations, actions, following, factors)
 

@@ -76,6 +76,9 @@ class Sampler:
         self._conditions: Any = None
         self._limit, self._limit_row = math.inf, 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_ahead": [], "_conditions": None}  # which hold views of the original's networks
+
     def draw(self, size: int, gamma: float, normalizer: VecNormalize | None, needs_windows: bool = True) -> Sample:
         """Return what the buffer's own ``sample`` would give. From any but a plain one, observations are tensors."""
         buffer = self.buffer

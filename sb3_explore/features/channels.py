@@ -1,4 +1,4 @@
-"""Any observation as one row of numbers, and standardising those rows."""
+"""Any observation as one row of numbers, the statistics of such rows, and compact forms for wide rows of flags."""
 
 import math
 from dataclasses import dataclass
@@ -11,12 +11,15 @@ from torch import nn
 
 from sb3_explore.features.moments import Moments
 from sb3_explore.features.spaces import categories, parts
-from sb3_explore.formulas.scalars import multiples
+from sb3_explore.formulas import multiples
 
 # Independent draws differ by twice their variance, in the mean square. A state changes far less in a step.
 _NOISY_CHANGE = 1.6
 # A flag that is up for a single step looks independent too, but it seldom changes.
 _NOISY_SHARE_OF_STEPS = 1 / 3
+#: From this many inputs on, a network's first layer looks for zeros that it can skip.
+MANY_INPUTS = 128
+_MANY_ROWS = 64
 
 
 def flat_floats(rows: Any) -> np.ndarray:
@@ -153,3 +156,37 @@ class ChannelStatistics:
     def is_constant_in_episode(self) -> np.ndarray:
         """Tell which channels vary although no step has ever changed them, as a goal does."""
         return (self.variance > 0) & (self.table[5] == 0)
+
+
+class UsedColumns(np.ndarray):
+    """The ``columns`` of a wide table that are not all zero. Its slices keep that list."""
+
+    columns: np.ndarray
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.columns = getattr(source, "columns", None)  # type: ignore[assignment]
+
+
+class HotColumns(np.ndarray):
+    """One-hot rows, each given as the number of its column."""
+
+
+def as_hot_columns(categories: Any) -> np.ndarray:
+    return np.asarray(categories, np.intp).reshape(-1, 1).view(HotColumns)
+
+
+def as_inputs(flags: np.ndarray, centre: np.ndarray | None = None, gain: Any = None) -> np.ndarray:
+    """Return boolean rows as float32, and leave the unused columns out where that pays.
+
+    :param centre: taken off each column, which is then multiplied by its ``gain``
+    """
+    if len(flags) < _MANY_ROWS or flags.shape[1] < MANY_INPUTS:
+        return flags.astype(np.float32) if centre is None else (flags - centre) * gain
+    columns = np.flatnonzero(flags.any(axis=0) if centre is None else flags.any(axis=0) | (centre != 0))
+    values = flags.take(columns, axis=1).astype(np.float32)
+    if centre is not None:
+        values -= centre[columns]
+        values *= gain[columns]
+    inputs = values.view(UsedColumns)
+    inputs.columns = columns
+    return inputs

@@ -12,10 +12,9 @@ from torch import nn
 
 from sb3_explore.core import migrations
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number
-from sb3_explore.features.channels import Channels, ChannelStatistics
+from sb3_explore.features.channels import Channels, ChannelStatistics, as_inputs
 from sb3_explore.features.spaces import finite_bounds, flat_size
-from sb3_explore.features.sparse import as_inputs
-from sb3_explore.formulas.scalars import scalar
+from sb3_explore.formulas import scalar
 
 _MOST_FREQUENCIES = 4096
 # Of a sine, beside channels of deviation 1.
@@ -25,8 +24,10 @@ _MOST_CHANNELS_WITH_SINES = 3
 # In deviations.
 _LINEAR_RANGE = 3.0
 _WILD_SHARE = 0.005
-# A network learns well enough from values between 1/16 and 16.
-_READABLE_RANGE = 16
+# Values this many deviations out are in another range. Its features lie around 5, where the first range has few.
+_FAR, _FAR_SHIFT = 100.0, 5.0
+_LEAST_FAR_ROWS = 16
+_LEAST_READABLE = 1 / 16
 _PRECISION_OF_CENTRE = 1e-14
 
 # How many objects, colours and states a MiniGrid tile can have. Each is one flag, of a channel and a code.
@@ -64,8 +65,9 @@ class StandardizedExtractor(BaseFeaturesExtractor):
     """Flattens any observation, standardises each channel, and can add Fourier features of the result.
 
     Our algorithms measure each channel's mean and deviation before their first gradient step. Those then stay as they
-    are, and are saved with the policy. Beyond three deviations a value grows by its logarithm, so that one far outside
-    the first range can still be read. A channel that has only been 0 or 1 passes unchanged.
+    are, and are saved with the policy. Beyond three deviations a value grows by its logarithm. If a channel later
+    moves to a quite different range, that range gets a scale of its own, and the first is read as before. A channel
+    that has only been 0 or 1 passes unchanged.
 
     :param n_frequencies: how many sines to add, each of one channel. They let a policy differ between nearby states.
     :param frequency: the typical one, in radians for each deviation of the channel
@@ -75,6 +77,10 @@ class StandardizedExtractor(BaseFeaturesExtractor):
     #: [2, channels]. The mean is the sum of both rows: one float32 cannot hold a Unix time, and MPS has no float64.
     centre: th.Tensor
     gain: th.Tensor
+    #: The same for values that are far from that range. The gain is 0 until there have been enough to measure.
+    far_centre: th.Tensor
+    far_gain: th.Tensor
+    is_fitted: th.Tensor
     #: The channels that have had one value so far.
     is_constant: th.Tensor
     #: How far a value is left as it is, and the weight of the logarithm beyond.
@@ -100,6 +106,9 @@ class StandardizedExtractor(BaseFeaturesExtractor):
         self._phases = np.arange(1, count + 1) * math.sqrt(2) % 1 * 2 * math.pi
         self.register_buffer("centre", th.zeros(2, width))
         self.register_buffer("gain", th.ones(width))
+        self.register_buffer("far_centre", th.zeros(2, width))
+        self.register_buffer("far_gain", th.zeros(width))
+        self.register_buffer("is_fitted", th.tensor(False))
         self.register_buffer("is_constant", th.zeros(width, dtype=th.bool))
         self.register_buffer("tail", th.tensor([_LINEAR_RANGE, 1.0]))
         self.register_buffer("projection", th.zeros(width, count))
@@ -113,27 +122,33 @@ class StandardizedExtractor(BaseFeaturesExtractor):
         rows = self._channels.of_tensors(observations)
         if not self._channels.has_numbers:
             return rows
-        rows = (rows - self.centre[0] - self.centre[1]).float() * self.gain
-        limit, weight = self.tail
-        rows = rows.clamp(-limit, limit) * (1 + weight * (rows.abs() / limit).clamp(min=1).log())
+        near, far = (
+            (rows - centre[0] - centre[1]).float() * gain
+            for centre, gain in ((self.centre, self.gain), (self.far_centre, self.far_gain))
+        )
+        is_far, (limit, weight) = (near.abs() > _FAR) & (self.far_gain > 0), self.tail
+        rows = th.where(is_far, far, near)
+        rows = rows.clamp(-limit, limit) * (1 + weight * (rows.abs() / limit).clamp(min=1).log()) + _FAR_SHIFT * is_far
         return th.cat([rows, _AMPLITUDE * th.addmm(self.phases, rows, self.projection).sin()], dim=1)
 
     def encoding(self) -> Callable[[Any], np.ndarray]:
         """Return SB3's preprocessing followed by this module, in NumPy, on the memory of its buffers."""
-        (centre, remainder), gain, phases = self.centre.numpy()[:, None], self.gain.numpy()[None], self.phases.numpy()
-        channels, projection, tail = self._channels, self.projection.numpy(), self.tail.numpy()
-        amplitude, one = scalar(_AMPLITUDE), scalar(1)
+        centre, far_centre = self.centre.numpy()[:, None], self.far_centre.numpy()[:, None]
+        gain, far_gain, tail = self.gain.numpy()[None], self.far_gain.numpy(), self.tail.numpy()
+        channels, projection, phases = self._channels, self.projection.numpy(), self.phases.numpy()
 
         def encode(observations: Any) -> np.ndarray:
-            rows = channels.exact(observations) - centre
-            rows -= remainder
-            rows = np.multiply(rows, gain, dtype=np.float32)
-            sizes, (limit, weight) = np.abs(rows).ravel(), tail.tolist()
-            if len(far := (sizes > limit).nonzero()[0]):
-                rows.put(far, np.copysign(limit * (one + weight * np.log(sizes[far] / limit)), rows.take(far)))
+            rows = _standardized(values := channels.exact(observations), centre, gain)
+            if np.count_nonzero(far_gain):
+                is_far = (np.abs(rows) > _FAR) & (far_gain > 0)
+                rows = np.where(is_far, _standardized(values, far_centre, far_gain), rows)
+                _shorten_tails(rows, *tail.tolist())
+                rows[is_far] += _FAR_SHIFT
+            else:
+                _shorten_tails(rows, *tail.tolist())
             if not phases.size:
                 return rows
-            return np.concatenate([rows, amplitude * np.sin(rows.dot(projection) + phases)], axis=1)
+            return np.concatenate([rows, scalar(_AMPLITUDE) * np.sin(rows.dot(projection) + phases)], axis=1)
 
         return encode if channels.has_numbers else channels
 
@@ -144,45 +159,70 @@ class StandardizedExtractor(BaseFeaturesExtractor):
         """
         if not self._channels.has_numbers:
             return
-        rows = self._channels.exact(observations).astype(np.float64)
-        # One wild reading must not set the scale for good.
-        rows = rows.clip(*np.quantile(rows, [_WILD_SHARE, 1 - _WILD_SHARE], axis=0, method="nearest"))
+        rows = _winsorized(self._channels.exact(observations))
         statistics = ChannelStatistics(np.zeros((ChannelStatistics.ROWS, rows.shape[1])))
         statistics.update(rows, rows[n_envs:] - rows[:-n_envs])
         is_constant = (rows == rows[0]).all(axis=0)
         is_scaled = statistics.is_number & ~is_constant
-        mean = np.where(is_constant, rows[0], rows.mean(axis=0)) * statistics.is_number
         # Sines of noise, or of a flag, would only give the networks more to overfit. The others take turns.
         smooth = (is_scaled & ~statistics.is_noise()).nonzero()[0]
         smooth = smooth if len(smooth) <= _MOST_CHANNELS_WITH_SINES else smooth[:0]
         projection = np.zeros(self.projection.shape)
         if len(smooth):
             projection[np.resize(smooth, len(self.phases)), np.arange(len(self.phases))] = self._frequencies
-        _assign(self.centre, [rounded := mean.astype(np.float32), mean - rounded])
+        _assign(self.centre, _in_two_parts(np.where(is_constant, rows[0], rows.mean(axis=0)) * statistics.is_number))
         _assign(self.gain, np.where(is_scaled, statistics.variance, 1) ** -0.5)
         _assign(self.is_constant, is_constant)
         _assign(self.projection, projection)
         _assign(self.phases, self._phases * bool(len(smooth)))
-        self.scale_new_channels(observations)
+        self.far_gain.zero_()
+        self.is_fitted.fill_(True)
+        self.scale_new_ranges(observations)
 
-    def scale_new_channels(self, observations: Any) -> None:
-        """Find the unit of each channel that moves for the first time. Earlier observations give what they gave."""
-        if not (is_constant := self.is_constant.numpy(force=True)).any():
+    def scale_new_ranges(self, observations: Any) -> None:
+        """Find a scale for values unlike any before. Those in the ranges that were known give what they gave."""
+        if not (self.is_fitted and self.tail[1]):  # a network has learned from the values as they are
             return
-        centre, gain = self.centre.numpy(force=True), self.gain.numpy(force=True)
-        sizes = np.abs(self._channels.exact(observations) - centre[0] - centre[1]).max(axis=0)
+        rows = self._channels.exact(observations)
+        centre, gain, is_constant = (x.numpy(force=True) for x in (self.centre, self.gain, self.is_constant))
+        distances = np.abs(_standardized(rows, centre, gain))
         # What two float32 cannot hold of a constant is no movement.
-        has_moved = is_constant & (sizes > _PRECISION_OF_CENTRE * np.abs(centre[0]))
-        is_unreadable = has_moved & ((sizes < 1 / _READABLE_RANGE) | (sizes > _READABLE_RANGE))
-        _assign(self.gain, gain / np.where(is_unreadable, sizes, 1))
+        has_moved = is_constant & ((sizes := distances.max(axis=0)) > _PRECISION_OF_CENTRE * np.abs(centre[0]))
+        _assign(self.gain, gain / np.where(has_moved & (sizes < _LEAST_READABLE), sizes, 1))
         _assign(self.is_constant, is_constant & ~has_moved)
+        for channel in np.flatnonzero((sizes > _FAR) & (self.far_gain.numpy(force=True) == 0)).tolist():
+            values = _winsorized(rows[distances[:, channel] > _FAR, channel])
+            if len(values) >= _LEAST_FAR_ROWS and np.ptp(values):
+                _assign(self.far_centre[:, channel], _in_two_parts(values.mean()))
+                self.far_gain[channel] = 1 / values.std()
 
     def update(self, observations: Any, n_envs: int = 1) -> None:
         """Take in a bonus's new steps. The first are measured."""
-        if self.is_constant.any() or self.centre.any() or (self.gain != 1).any():
-            self.scale_new_channels(observations)
+        if self.is_fitted:
+            self.scale_new_ranges(observations)
         else:
             self.fit(observations, n_envs)
+
+
+def _standardized(values: np.ndarray, centre: np.ndarray, gain: np.ndarray) -> np.ndarray:
+    centred = values - centre[0]
+    centred -= centre[1]
+    return np.multiply(centred, gain, dtype=np.float32)
+
+
+def _shorten_tails(rows: np.ndarray, limit: float, weight: float) -> None:
+    sizes = np.abs(rows).ravel()
+    if len(beyond := (sizes > limit).nonzero()[0]):
+        rows.put(beyond, np.copysign(limit * (1 + weight * np.log(sizes[beyond] / limit)), rows.take(beyond)))
+
+
+def _winsorized(rows: np.ndarray) -> np.ndarray:
+    """One wild reading must not set a scale for good."""
+    return rows.clip(*np.quantile(rows, [_WILD_SHARE, 1 - _WILD_SHARE], axis=0, method="nearest")).astype(np.float64)
+
+
+def _in_two_parts(values: Any) -> list[Any]:
+    return [rounded := np.float32(values), values - rounded]
 
 
 def _assign(buffer: th.Tensor, values: Any) -> None:
@@ -241,7 +281,7 @@ class GridExtractor(BaseFeaturesExtractor):
         self.counts.zero_()
         self.update(observations)
 
-    def scale_new_channels(self, observations: Any) -> None:
+    def scale_new_ranges(self, observations: Any) -> None:
         """A flag that has never been up has the largest gain already."""
 
     def update(self, observations: Any, n_envs: int = 1) -> None:

@@ -17,9 +17,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, choose
-from sb3_explore.features.channels import Channels
+from sb3_explore.features.channels import Channels, as_inputs
 from sb3_explore.features.spaces import flat_size, parts
-from sb3_explore.features.sparse import as_inputs
 
 _WORD_FLAGS = 256
 _MOST_PHRASES = 4

@@ -9,11 +9,10 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
-from sb3_explore.features.channels import OneHot, flat_floats
+from sb3_explore.features.channels import MANY_INPUTS, OneHot, as_hot_columns, flat_floats
 from sb3_explore.features.extractors import GridExtractor, ScaledExtractor, StandardizedExtractor
 from sb3_explore.features.missions import CodeExtractor
 from sb3_explore.features.spaces import categories
-from sb3_explore.features.sparse import MANY_INPUTS, as_hot_columns
 
 #: Turns a batch of observations into float32 rows.
 Encoding: TypeAlias = Callable[[Any], np.ndarray]
@@ -25,8 +24,9 @@ def encoding_of(extractor: Any, space: spaces.Space, normalize_images: bool, is_
     :param is_part: other columns will be put beside these, so none may be left out
     """
     kind = type(extractor)
-    is_wide_category = isinstance(space, spaces.Discrete) and space.n >= MANY_INPUTS and not is_part
-    if is_wide_category and kind in (FlattenExtractor, StandardizedExtractor):  # which leaves a category as it is
+    # Both of these leave a category one-hot, unless the second is told to write it as digits.
+    is_one_hot = kind in (FlattenExtractor, StandardizedExtractor) and isinstance(space, spaces.Discrete)
+    if is_one_hot and extractor.features_dim == spaces.flatdim(space) >= MANY_INPUTS and not is_part:
         return as_hot_columns
     if kind is StandardizedExtractor:
         return extractor.encoding() if extractor.gain.is_cpu else None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_explore.formulas.scalars import multiples, scalar
+from sb3_explore.formulas import multiples, scalar
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_explore.formulas import multiples, scalar
 from sb3_explore.formulas.distributions import log_softmax
-from sb3_explore.formulas.scalars import multiples, scalar
 
 _MINUS_ONE, _ONE = scalar(-1), scalar(1)
 

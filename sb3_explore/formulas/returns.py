@@ -9,6 +9,8 @@ import numpy as np
 _MANY_ENVS = 12
 _OUTLIER_RARITY = 500
 _OUTLIER_FACTOR = 10
+# In ordinary rewards. An end that pays more than this is as likely to be a rare accident.
+_LARGEST_GOAL = 3000
 
 
 def discounted_sum(terms: np.ndarray, dones: np.ndarray, discount: float) -> np.ndarray:
@@ -65,10 +67,12 @@ def outlier_limit(rewards: np.ndarray, terminated: np.ndarray, n_steps: int = 1)
     :param terminated: true for the rewards that end an episode
     :param n_steps: the limit is for sums of this many rewards
     """
-    sizes, rank = np.abs(rewards).ravel(), max(rewards.size // _OUTLIER_RARITY, 3)
+    sizes, rank = np.abs(rewards).ravel(), rewards.size // _OUTLIER_RARITY + 3  # a few more, since luck comes in runs
     if rewards.size < 4 * rank:
         return math.inf
     common = float(np.partition(sizes, -rank)[-rank])
     if len(at_ends := sizes[terminated.ravel()]):
-        common = max(common, float(np.partition(at_ends, middle := len(at_ends) // 2)[middle]))
+        typical_end = float(np.partition(at_ends, middle := len(at_ends) // 2)[middle])
+        if common < typical_end and not 0 < _LARGEST_GOAL * common < typical_end:
+            common = typical_end
     return max(_OUTLIER_FACTOR, 2 * n_steps) * common or math.inf

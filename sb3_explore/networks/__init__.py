@@ -70,8 +70,9 @@ class Backends(Generic[Built]):
     describe: Callable[..., Sequence[Mlp] | None]
     flat: Callable[..., Built] = _flat_network
     autograd: Callable[..., Built] = _autograd_network
-    #: The latest choice: what it was made for, two functions that tell whether that has changed, and the network.
-    latest: tuple[Any, ...] = field(default=((), None, None, None), init=False)
+    #: The network that was chosen last, and what for, with two functions that tell whether that has changed.
+    network: Any = field(default=None, init=False)
+    chosen: tuple[Any, ...] = field(default=((), None, None), init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a NumPy view no longer follows the weights, so a copy chooses afresh.
@@ -85,17 +86,12 @@ def choose_network(
 
     :param to_train: false spares the look at what matters only to gradient steps
     """
-    chosen_for, outputs_changed, training_changed, network = backends.latest
+    chosen_for, outputs_changed, training_changed = backends.chosen
     if parts != chosen_for or outputs_changed() or (to_train and training_changed()):
         modules = [part for part in parts if isinstance(part, nn.Module)]
         optimizers = [part for part in parts if part is not None and not isinstance(part, nn.Module)]
         mlps = backends.describe(*parts)
         is_flat = mlps is not None and is_plain(modules, mlps)
-        network = backends.flat(mlps, *parts) if is_flat else backends.autograd(*parts)
-        backends.latest = (
-            parts,
-            watch_outputs(modules, mlps if is_flat else None),
-            watch_training(modules, optimizers),
-            network,
-        )
-    return network
+        backends.network = backends.flat(mlps, *parts) if is_flat else backends.autograd(*parts)
+        backends.chosen = parts, watch_outputs(modules, mlps if is_flat else None), watch_training(modules, optimizers)
+    return backends.network

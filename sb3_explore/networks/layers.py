@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from sb3_explore.features.sparse import HotColumns, UsedColumns
-from sb3_explore.formulas.scalars import multiples, scalar
+from sb3_explore.features.channels import HotColumns, UsedColumns
+from sb3_explore.formulas import multiples, ones, scalar
 
 _ZEROS = np.zeros(2**18, np.float32)
 
@@ -39,12 +39,6 @@ def _zeros(shape: tuple[int, ...]) -> np.ndarray:
     return (_ZEROS[:size] if size <= len(_ZEROS) else np.broadcast_to(_ZEROS[0], size)).reshape(shape)
 
 
-@lru_cache(maxsize=64)
-def _ones(size: int) -> np.ndarray:
-    """A product with ones sums rows several times as fast as ``sum`` does."""
-    return np.ones(size, np.float32)
-
-
 def _views(module: Any) -> list[Any]:
     """Return the weight and the bias, and then their gradients if they are trained."""
     tensors = [module.weight, module.bias, module.weight.grad, module.bias.grad]
@@ -67,7 +61,7 @@ def linear_on(*views: np.ndarray, is_first: bool) -> Layer:
 
     def backward(x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         gradient.T.dot(x, weight_gradient)
-        _ones(len(x)).dot(gradient, bias_gradient)
+        ones(len(x)).dot(gradient, bias_gradient)
         return gradient if is_first else gradient.dot(weight)
 
     return Layer(forward, backward, lambda x, y, gradient: gradient if is_first else gradient.dot(weight))
@@ -109,7 +103,7 @@ def wide_linear(module: nn.Linear) -> Layer:
         if type(x) is HotColumns:
             weight_gradient.fill(0)
             np.add.at(weight_gradient.ravel(), (np.asarray(x) + row_starts).ravel(), gradient.ravel())
-            _ones(len(x)).dot(gradient, bias_gradient)
+            ones(len(x)).dot(gradient, bias_gradient)
             return gradient
         if type(x) is UsedColumns:
             columns, used = x.columns, np.asarray(x)
@@ -120,7 +114,7 @@ def wide_linear(module: nn.Linear) -> Layer:
             return dense.backward(x, y, gradient)
         weight_gradient.fill(0)
         weight_gradient[:, columns] = gradient.T.dot(used)
-        _ones(len(x)).dot(gradient, bias_gradient)
+        ones(len(x)).dot(gradient, bias_gradient)
         return gradient
 
     return Layer(forward, backward)
@@ -139,7 +133,7 @@ def stacked_linear(weights: np.ndarray, biases: np.ndarray, is_first: bool) -> L
 
     def backward(x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         np.matmul(gradient.swapaxes(1, 2), x, weight_gradient)
-        np.matmul(_ones(gradient.shape[1]), gradient, bias_gradient)
+        np.matmul(ones(gradient.shape[1]), gradient, bias_gradient)
         if is_first:
             return gradient
         # With one output the product is an outer one, for which matmul has no quick way.
@@ -166,8 +160,8 @@ def layer_norm(module: nn.LayerNorm) -> Layer:
 
     def backward(x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         standard, inverse_deviation = latest[1:] if latest[0] is x else standardise(x)
-        _ones(len(x)).dot(gradient * standard, weight_gradient)
-        _ones(len(x)).dot(gradient, bias_gradient)
+        ones(len(x)).dot(gradient * standard, weight_gradient)
+        ones(len(x)).dot(gradient, bias_gradient)
         gradient *= weight
         gradient -= gradient.dot(averaging) + standard * (gradient * standard).dot(averaging)
         gradient *= inverse_deviation

@@ -1,6 +1,5 @@
 """Making and changing torch modules."""
 
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -15,7 +14,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from sb3_explore.errors import check_size
 from sb3_explore.features.spaces import is_picture, parts
-from sb3_explore.formulas.scalars import scalar
+from sb3_explore.formulas import scalar
 
 _WIDEST_SMALL_LAYER = 256
 
@@ -76,8 +75,3 @@ def rescale(head: nn.Module, factor: float, shift: float = 0.0) -> bool:
         layer.weight.mul_(factor)
         layer.bias.mul_(factor).add_(shift)
     return True
-
-
-def checksum(module: nn.Module) -> int:
-    """Return a number that changes with any of the module's weights."""
-    return zlib.crc32(b"".join(parameter.numpy(force=True).tobytes() for parameter in module.parameters()))

@@ -15,7 +15,7 @@ from torch.nn.modules import module as module_globals
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.hooks import RemovableHandle
 
-from sb3_explore.features.sparse import as_hot_columns
+from sb3_explore.features.channels import as_hot_columns
 from sb3_explore.networks.layers import Heads, can_run
 
 # Past this many weights in one network the arithmetic outweighs torch's overhead, and torch can use every core.
@@ -91,7 +91,8 @@ def has_replaced_method(owner: object) -> bool:
     """Tell whether someone has given this one object a method of its own."""
     is_compiled = getattr(owner, "_compiled_call_impl", None) is not None
     replacements = (value for name, value in vars(owner).items() if callable(getattr(type(owner), name, None)))
-    return is_compiled or any(not getattr(value, "__module__", "").startswith("sb3_explore.") for value in replacements)
+    homes = (getattr(getattr(value, "func", value), "__module__", "") for value in replacements)
+    return is_compiled or any(not home.startswith("sb3_explore.") for home in homes)
 
 
 def _hook_tables(parts: Iterable[nn.Module]) -> list[dict[Any, Any]]:
@@ -118,15 +119,20 @@ def _parts_in_use(module: nn.Module, used: set[nn.Parameter] | None) -> Iterator
 
 
 def _watch(
-    tables: list[dict[Any, Any]], read: Callable[[Any], Any], items: list[Any], hooks: Callable[[], list[Any]]
+    tables: list[dict[Any, Any]],
+    sized: list[Any],
+    read: Callable[[Any], Any],
+    items: list[Any],
+    hooks: Callable[[], Any],
 ) -> Callable[[], bool]:
     """Return a function that tells whether anything has changed. It runs before every action, so no loop is Python's.
 
     :param tables: each must go on holding the very same objects
+    :param sized: only their lengths are watched
     :param read: gives what is watched of each of the ``items``
     :param hooks: tells which hooks there are. Torch numbers them all, so a first one shows in its counter.
     """
-    copies, readings, hooked = list(map(dict, tables)), list(map(read, items)), hooks()
+    copies, size, readings, hooked = list(map(dict, tables)), sum(map(len, sized)), list(map(read, items)), hooks()
     number = None if any(hooked) else RemovableHandle.next_id
 
     def has_changed() -> bool:
@@ -136,7 +142,7 @@ def _watch(
                 return True
             number = None if number is None else RemovableHandle.next_id
         try:
-            return tables != copies or [*map(read, items)] != readings
+            return tables != copies or sum(map(len, sized)) != size or [*map(read, items)] != readings
         except (RuntimeError, ValueError):  # a new tensor or array was compared with the old one
             return True
 
@@ -154,10 +160,11 @@ def watch_outputs(modules: Sequence[nn.Module], mlps: Sequence[Mlp] | None) -> C
     tables += [table for part in parts for table in (part._parameters, part._buffers) if table]
     tensors = [x for part in parts for x in chain(part.parameters(recurse=False), part.buffers(recurse=False))]
     hook_tables, attributes = _hook_tables(parts), list(map(vars, parts))
-    layers_changed = _watch(tables, th.Tensor.data_ptr, tensors, lambda: list(map(len, hook_tables)))
-    # A method of one module's own adds to its attributes, and a policy's distribution is one of them.
-    size, root, distribution = sum(map(len, attributes)), attributes[0], attributes[0].get("action_dist")
-    return lambda: layers_changed() or sum(map(len, attributes)) != size or root.get("action_dist") is not distribution
+    # A method of one module's own adds to its attributes.
+    has_changed = _watch(tables, attributes, th.Tensor.data_ptr, tensors, lambda: list(map(len, hook_tables)))
+    if (distribution := (root := attributes[0]).get("action_dist")) is None:
+        return has_changed
+    return lambda: has_changed() or root["action_dist"] is not distribution
 
 
 def watch_training(modules: Sequence[nn.Module], optimizers: Sequence[th.optim.Optimizer]) -> Callable[[], bool]:
@@ -165,8 +172,9 @@ def watch_training(modules: Sequence[nn.Module], optimizers: Sequence[th.optim.O
     parameters = [parameter for module in modules for parameter in module.parameters()] if optimizers else []
     tables: list[Any] = [table for own in optimizers for table in (vars(own), own.state, *own.state.values())]
     lists = [x for own in optimizers for x in (own.param_groups, *(group["params"] for group in own.param_groups))]
-    step_hooks, size = _step_hook_tables(optimizers), sum(map(len, lists))
-    state_changed = _watch(
-        tables, _requires_grad, parameters, lambda: [*map(len, step_hooks), *map(any, map(_tensor_hooks, parameters))]
-    )
-    return lambda: state_changed() or sum(map(len, lists)) != size
+    step_hooks = _step_hook_tables(optimizers)
+
+    def hooks() -> list[int]:
+        return [*map(len, step_hooks), *map(any, map(_tensor_hooks, parameters))]
+
+    return _watch(tables, lists, _requires_grad, parameters, hooks)

@@ -21,7 +21,7 @@ from sb3_explore import RND, BonusDQN, BonusSAC, CountBonus, DualCriticPPO, Grid
 from sb3_explore.algorithms.ppo_networks import FlatActorCritic, FlatPPOActor
 from sb3_explore.bonuses.models import trainable
 from sb3_explore.networks import FlatNetwork
-from tests.toys import FORCES, OWN, PLANE, TinyGrid, envs_for, scripted_envs, tiny, train, weights
+from tests.toys import FORCES, OWN, PLANE, AtRolloutEnd, TinyGrid, envs_for, scripted_envs, tiny, train, weights
 
 POINTS = th.linspace(-1, 1, 40).reshape(20, 2)
 ONE_ENV = [[(3, True), (4, False)]]
@@ -202,6 +202,22 @@ def test_weights_and_optimisers_move_both_ways_between_ours_and_stock(ours, stoc
     for model in warmed, ours.load(tmp_path / "stock", envs_for(ours), device="cpu", bonus="counts"):
         assert_array_equal(weights(model.policy), weights(as_stock.policy))
         assert (weights(model.learn(16).policy) != weights(as_stock.policy)).any()
+
+
+def test_a_callback_that_narrows_the_policy_leaves_earlier_steps_their_probabilities():
+    found = []
+    for algorithm in DualCriticPPO, PPO:
+        narrow = AtStep(3, lambda model: model.policy.log_std.data.sub_(2))
+        look = AtRolloutEnd(lambda model: model.rollout_buffer.log_probs.copy())
+        tiny(algorithm, scripted_envs(actions=FORCES)).learn(16, [narrow, look])
+        found.append(look.seen)
+    assert_allclose(*found, atol=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", OWN)
+def test_a_callback_can_replace_the_bonus_and_save_at_once(algorithm, tmp_path):
+    change = AtStep(3, lambda model: setattr(model, "bonus", CountBonus()) or model.save(tmp_path / "model"))
+    assert train(algorithm, "rnd", None, 48, [change]).bonus.counts.total() == 32
 
 
 def test_a_stock_policy_can_be_assigned():

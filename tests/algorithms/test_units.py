@@ -12,7 +12,8 @@ from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.evaluation import evaluate_policy
 from torch import nn
 
-from sb3_explore import BonusCallback, BonusDQN, BonusSAC, DualCriticPPO, VecBonusWrapper, from_preset
+from sb3_explore import BonusCallback, BonusDQN, BonusSAC, DualCriticPPO, UsageError, VecBonusWrapper, from_preset
+from sb3_explore.experiments import Settings, train
 from sb3_explore.formulas.returns import outlier_limit
 from tests.toys import Probe, Scripted, envs_for, scripted_envs, tiny, true_steps
 
@@ -75,12 +76,35 @@ def test_a_locked_joint_gets_its_one_value(algorithm, activation):
         ([1] * 990 + [1e5] * 10, [], 1e6),  # too common to be outliers
         ([0] * 1000 + [1e5], [], np.inf),  # all that there is
         ([-0.1] * 1000 + [100], [1000], 1000),  # a goal
+        ([1] * 1000 + [-1e5], [1000], 10),  # too large for a goal
         ([1] * 1000 + [1e5], [10, 20, 1000], 10),  # luck at one end of several
         ([1, 1e5], [], np.inf),
     ],
 )
 def test_what_counts_as_an_outlier(rewards, ends, limit):
     assert outlier_limit(np.array(rewards), np.isin(np.arange(len(rewards)), ends)) == pytest.approx(limit)
+
+
+def test_a_stock_off_policy_algorithm_is_refused_a_locked_joint(monkeypatch, tmp_path):
+    spec = gym.envs.registration.EnvSpec("Locked-v0", lambda: Scripted(actions=spaces.Box(3, 3, (1,))))
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    with pytest.raises(UsageError, match="equal bounds"):
+        train(Settings.resolve(env=spec.id, algorithm="TD3", timesteps=9), tmp_path)
+
+
+def test_sac_keeps_the_fractions_of_actions_in_an_integer_box():
+    model = tiny(BonusSAC, scripted_envs(actions=spaces.Box(0, 10, (2,), np.int64))).learn(16)
+    assert_allclose(
+        5 + 5 * model.replay_buffer.actions[:8].reshape(16, 2), [s.action for s in true_steps(model.env)], 1e-5
+    )
+
+
+def test_gsde_keeps_its_ratios_in_tiny_bounds_and_is_refused_where_it_cannot_scale():
+    env = scripted_envs(cls=partial(Dial, [-1e-4, -1e-4], [1e-4, 1e-4]))
+    model = tiny(DualCriticPPO, env, bonus="counts", use_sde=True, learning_rate=0.0).learn(16)
+    assert model.logger.name_to_value["train/approx_kl"] < 1e-6
+    with pytest.raises(UsageError, match="use_expln"):
+        tiny(DualCriticPPO, env, bonus="counts", use_sde=True, policy_kwargs={"use_expln": True})
 
 
 class Lucky(Scripted):
@@ -103,11 +127,12 @@ def test_one_huge_reward_leaves_the_scales_near_where_they_were(algorithm):
 
 
 class Guess(gym.Env):
-    """Pays 1 for naming the sign of the observation, and now and then 100,000 whatever the action."""
+    """Pays 1 for naming the sign of the observation, and now and then pays 100,000 or crashes, whatever the action."""
 
     observation_space = spaces.Box(-np.inf, np.inf, (1,))
 
-    def __init__(self, is_continuous):
+    def __init__(self, is_continuous, crashes):
+        self._crashes = crashes
         self.action_space = spaces.Box(-1, 1, (1,)) if is_continuous else spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
@@ -116,16 +141,24 @@ class Guess(gym.Env):
         return self._shown, {}
 
     def step(self, action):
-        reward = float((np.ravel(action)[0] > 0) == (self._shown[0] > 0)) + 1e5 * (self.np_random.random() < 5e-4)
-        return self.reset()[0], reward, False, False, {}
+        reward, is_rare = float((np.ravel(action)[0] > 0) == (self._shown[0] > 0)), self.np_random.random() < 5e-4
+        return (
+            self.reset()[0],
+            reward + is_rare * (-1e5 if self._crashes else 1e5),
+            is_rare and self._crashes,
+            False,
+            {},
+        )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "steps"), [("DQN", 12_000), ("SAC", 8000), ("PPO", 30_000)])
-def test_the_default_learns_in_spite_of_jackpots(algorithm, steps, monkeypatch):
+@pytest.mark.parametrize("crashes", [False, True])
+def test_the_default_learns_in_spite_of_jackpots(algorithm, steps, crashes, monkeypatch):
     spec = gym.envs.registration.EnvSpec("Guess-v0", Guess, max_episode_steps=50)
     monkeypatch.setitem(gym.registry, spec.id, spec)
-    model = from_preset(algorithm, env=spec.id, env_kwargs={"is_continuous": algorithm == "SAC"}, timesteps=steps)
+    task = {"is_continuous": algorithm == "SAC", "crashes": crashes}
+    model = from_preset(algorithm, env=spec.id, env_kwargs=task, timesteps=steps)
     model.learn(steps)
     returns, _ = evaluate_policy(model, model.get_env(), 11, return_episode_rewards=True)
     assert np.median(returns) >= 44

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tomli
+from stable_baselines3 import HerReplayBuffer
 
 from sb3_explore.experiments import Settings, evaluate, train
 from tests.cli.commands import ROOT, column, episodes
@@ -24,10 +25,15 @@ def test_normalize_leaves_categories_and_images_alone(cli, kind, keys):
     assert evaluate("run", 1)[0].tolist() == [5]
 
 
-def test_her_that_starts_too_early_is_named_and_the_corrected_command_runs(cli):
-    status, _, err = cli(*TRAIN, "--set", *HER, "learning_starts=1", "train_freq=1", "buffer_size=100")
+class OwnHer(HerReplayBuffer):
+    pass
+
+
+def test_her_may_start_before_an_episode_ends_unless_it_is_the_users_own(cli):
+    early = "learning_starts=1", "train_freq=1", "buffer_size=100"
+    status, _, err = cli(*TRAIN, "--set", *HER, *early, f"replay_buffer_class={__name__}.OwnHer")
     assert (status, "learning_starts" in err, Path("run").exists()) == (2, True, False)
-    assert cli(*TRAIN, "--set", *HER, *LEARN)[0] == 0
+    assert cli(*TRAIN, "--set", *HER, *early)[0] == 0
 
 
 def test_a_run_that_fails_at_once_leaves_the_users_folder_as_it_was(cli):

@@ -1,6 +1,7 @@
-from copy import deepcopy
+import pickle
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -11,7 +12,8 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
-from sb3_explore import ETD, BonusSAC, DualCriticPPO, GridExtractor, StandardizedExtractor, UsageError
+from sb3_explore import ETD, BonusSAC, DualCriticPPO, GridExtractor, StandardizedExtractor, UsageError, from_preset
+from sb3_explore.features.extractors import standardizers
 from tests.toys import OWN, Scripted, TinyGrid, envs_for, scripted_envs, tiny, train, true_steps
 
 ALL = [*OWN, BonusSAC]
@@ -56,12 +58,30 @@ def test_one_wild_reading_does_not_set_the_scale():
     assert_allclose(features_of(fitted([*[9, 11] * 500, 1e9]), [9, 11]), [-1, 1], atol=0.01)
 
 
-@pytest.mark.parametrize(("reading", "feature"), [(2, 2), (1e6, 1), (-1e-6, -1)])
+@pytest.mark.parametrize(("reading", "feature"), [(2, 2), (-1e-6, -1)])
 def test_a_constant_channel_finds_its_unit_when_it_first_moves(reading, feature):
     extractor = fitted([0.1] * 9)
     for seen in [0.1], [0.1 + reading, 0.1], [0.1 + 50 * reading]:
-        extractor.scale_new_channels(np.array(seen)[:, None])
+        extractor.scale_new_ranges(np.array(seen)[:, None])
     assert_allclose(features_of(extractor, [0.1, 0.1 + reading]), [0, feature], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("first", [[0.0] * 9, [-1e-4, 1e-4] * 9], ids=["constant", "jitter"])
+def test_a_later_range_gets_a_scale_of_its_own_and_the_first_keeps_its_features(first):
+    extractor = fitted(first)
+    before = features_of(extractor, first)
+    for seen in [-9999.0], [-9999.0] * 50, [298, 302] * 8, [1e4, 2e4] * 8:
+        extractor.scale_new_ranges(np.array([*first, *seen])[:, None])
+    assert_array_equal(features_of(extractor, first), before)
+    assert_allclose(features_of(extractor, [298, 304]), [5 - 1, 5 + 2], rtol=1e-6)
+
+
+@pytest.mark.parametrize("algorithm", ["DQN", "PPO"])
+def test_the_general_preset_measures_its_first_steps_even_after_a_change_to_the_head(algorithm):
+    model = from_preset(algorithm, env="CartPole-v1")
+    (model.q_net.q_net[-1] if algorithm == "DQN" else model.policy.action_net).bias.data[0] += 0.01
+    (extractor, *_) = standardizers(model.learn(1100).policy)
+    assert 0.4 < 1 / extractor.gain[1] < 0.8  # the cart's speed under random play; at a reset it is 0.03
 
 
 def standardizing(algorithm, env, **settings):
@@ -129,7 +149,9 @@ def test_an_offset_beyond_float32_changes_nothing(algorithm, dtype, activation, 
         env = envs_for(algorithm, cls=partial(Shifted, offset, dtype))
         layers = WITH_SINES | {"net_arch": [8], "activation_fn": activation}
         tiny(algorithm, env, policy_kwargs=layers, learning_rate=0.01).learn(64).save(tmp_path / "model")
-        found.append(outputs(deepcopy(algorithm.load(tmp_path / "model")), offset + np.arange(8).reshape(4, 2)))
+        found.append(
+            outputs(pickle.loads(pickle.dumps(algorithm.load(tmp_path / "model"))), offset + np.arange(8).reshape(4, 2))
+        )
     assert np.ptp(found[0], axis=0).max() > 0.02
     assert_allclose(*found, atol=2e-3)
 
@@ -142,6 +164,15 @@ def test_no_float64_reaches_the_device_of_a_model_with_float32_observations(algo
     model.learn(32)
     assert th.float32 in sent
     assert th.float64 not in sent | {tensor.dtype for tensor in model.policy.state_dict().values()}
+
+
+@pytest.mark.parametrize("algorithm", ["DQN", "PPO"])
+def test_the_general_preset_stays_small_on_a_huge_category(algorithm, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Huge-v0", lambda: Scripted(space=spaces.Discrete(100_000)))
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    model = from_preset(algorithm, env=spec.id).learn(1024)
+    assert sum(parameter.numel() for parameter in model.policy.parameters()) < 100_000
+    assert model.predict(99_999)[0] in range(3)
 
 
 def test_a_huge_category_is_two_digits_on_both_back_ends():

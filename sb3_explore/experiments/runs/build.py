@@ -61,6 +61,10 @@ def make_model(settings: Settings) -> BaseAlgorithm:
     venv = make_envs(settings)
     if getattr(venv.action_space, "start", np.zeros(1)).any():
         raise UsageError(f"SB3 numbers actions from 0, so it cannot act in {venv.action_space}. Add a wrapper.")
+    actions: Any = venv.action_space
+    is_locked = isinstance(actions, spaces.Box) and (actions.low == actions.high).any()
+    if is_locked and not (settings.traits.takes_bonus or settings.traits.on_policy):
+        raise UsageError(f"{settings.algorithm} divides by the width of {actions}, which has equal bounds. Use SAC.")
     cls, kwargs = algorithm_class(settings.algorithm), to_python(settings.algorithm_kwargs)
     space = venv.observation_space
     inputs = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if needs_cnn(space) else "Mlp"

@@ -29,13 +29,16 @@ from sb3_explore.experiments.settings.presets.observations import (
 )
 from sb3_explore.experiments.settings.rules import RULES, bonus_parameters
 from sb3_explore.experiments.settings.tables import Table, is_none, is_word, merge, without
-from sb3_explore.features.spaces import is_code_grid, is_picture, parts
+from sb3_explore.features.spaces import categories, is_code_grid, is_picture, parts
 from sb3_explore.lookup import is_import_path, named_keywords
 
 GENERAL = "general"
 
 # On a smaller budget than these, replay is worth its time.
 _FEW = {"timesteps": 100_000, "episodes": 1_000}
+_CATEGORIES = (spaces.Discrete, spaces.MultiDiscrete)
+# With a weight for each of more values, every step of Adam would take longer than the rest of the update.
+_MOST_CATEGORIES = 10_000
 _CLASS, _KWARGS = "features_extractor_class", "features_extractor_kwargs"
 _FIRST_EPSILON, _LAST_EPSILON = "exploration_initial_eps", "exploration_final_eps"
 # With fewer steps from each environment, an advantage is little more than the critic's guess.
@@ -114,7 +117,9 @@ def _general_preset(algorithm: str, task: Task, given: Table) -> Table:
     """Return settings for a task that has no preset. They go by its spaces, and its name plays no part."""
     tables, traits, space = read_presets()[GENERAL], ALGORITHMS[algorithm], task.observations
     if any(map(is_picture, parts(space))) and not task.n_codes:
-        return {"exploration": "rnd"}  # these settings were made for small networks
+        scales_actions = traits.takes_bonus and traits.on_policy and isinstance(task.actions, spaces.Box)
+        # The other settings were made for small networks.
+        return {"exploration": "rnd"} | ({"normalize_actions": True} if scales_actions else {})
     if not traits.takes_bonus:
         return {"exploration": "noveld"}  # on raw inputs, it is easier to follow than tiles
     own = tables[algorithm]
@@ -123,6 +128,9 @@ def _general_preset(algorithm: str, task: Task, given: Table) -> Table:
         preset = merge(preset, own.get("continuous", {}))
     if any(map(is_code_grid, parts(space))) and not task.is_minigrid:
         preset["policy_kwargs"]["normalize_images"] = False
+    counts = [categories(part)[0].max() for part in parts(space) if isinstance(part, _CATEGORIES)]
+    if max(counts, default=0) > _MOST_CATEGORIES:
+        preset["policy_kwargs"][_KWARGS]["max_categories"] = _MOST_CATEGORIES
     if isinstance(space, spaces.Dict) and not traits.on_policy:
         preset["n_steps"] = 1  # SB3 has no n-step replay for a Dict
     if not (is_none(given.get("bonus_coef")) or is_word(given["bonus_coef"], "auto")):  # it is in the task's units
