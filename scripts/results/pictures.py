@@ -1,5 +1,6 @@
-"""The table and curves of docs/pictures.md."""
+"""The tables and curves of docs/pictures.md."""
 
+import csv
 from itertools import count
 
 from matplotlib.figure import Figure
@@ -15,7 +16,14 @@ STUDY = "pictures"
 
 def tables() -> dict[str, str]:
     rows = [[f"`{each.name}`", *cells(read_runs(STUDY, each.name))] for each in comparisons(STUDY)]
-    return {"pixels": table(["", *HEADER], rows)}
+    atari = [
+        [f"{row['game']}, `{row['bonus']}`", row["early_over_rest"], row["rarity_correlation"].replace("-", "−")]
+        for row in csv.DictReader((ROOT / "studies" / STUDY / "atari.csv").read_text("utf-8").splitlines())
+    ]
+    return {
+        "pixels": table(["", *HEADER], rows),
+        "Atari": table(["", "a life's first three steps, over the rest", "rank correlation with rarity"], atari),
+    }
 
 
 def draw() -> None:

@@ -3,6 +3,8 @@
 The games are in SB3's usual wrappers, which end an episode at each lost life and pad the stack of frames with zeros.
 """
 
+import csv
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,7 +69,7 @@ def row(game: str, name: str, play: Play) -> list[str]:
     visits = np.bincount(play.places[:LEARNED_STEPS].ravel(), minlength=2**16)[play.places[LEARNED_STEPS:]]
     correlation = np.corrcoef(ranks(scores[LEARNED_STEPS:]), ranks(-visits))[0, 1] if game == GAMES[0] else None
     ratio = late[is_early_in_life].mean() / late[~is_early_in_life].mean()
-    return [f"{game}, `{name}`", f"{ratio:.2f}", "" if correlation is None else f"{correlation:.2f}".replace("-", "−")]
+    return [game, name, f"{ratio:.2f}", "" if correlation is None else f"{correlation:.2f}"]
 
 
 if __name__ == "__main__":
@@ -75,6 +77,6 @@ if __name__ == "__main__":
     for game in GAMES[::-1]:
         play = play_at_random(game)
         rows += [row(game, name, play) for name in ("rnd", *(OTHER_BONUSES if game == GAMES[0] else ()))]
-    header = ["", "first three steps over the rest", "rank correlation with rarity"]
-    for cells in header, ["---", "--:", "--:"], *rows:
-        print("|", " | ".join(cells), "|")
+    with Path(__file__).with_name("atari.csv").open("w", newline="", encoding="utf-8") as file:
+        header = ["game", "bonus", "early_over_rest", "rarity_correlation"]
+        csv.writer(file, lineterminator="\n").writerows([header, *rows])
