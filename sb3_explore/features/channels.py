@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_explore.features.moments import Moments
-from sb3_explore.features.spaces import categories, parts
+from sb3_explore.features.spaces import categories, finite_bounds, parts
 from sb3_explore.formulas import multiples
 
 # Independent draws differ by twice their variance, in the mean square. A state changes far less in a step.
@@ -77,8 +77,10 @@ class Channels:
         self.keys = list(space) if isinstance(space, spaces.Dict) else []
         self.has_numbers = any(isinstance(part, spaces.Box) for part in parts(space))
         self._coders = [_coder(part, max_categories or math.inf) for part in parts(space)]
-        widths = zip(parts(space), self._coders, strict=True)
-        self.shape = (sum(code.shape[0] if type(code) is Digits else spaces.flatdim(part) for part, code in widths),)
+        pairs = zip(parts(space), self._coders, strict=True)
+        #: Between each channel's bounds; 0 where it has none, or is not a Box's.
+        self.widths = np.concatenate([_widths(part, coder) for part, coder in pairs])
+        self.shape = self.widths.shape
 
     def __call__(self, observations: Any) -> np.ndarray:
         """Return float32 rows."""
@@ -98,6 +100,13 @@ class Channels:
         # Beside a float32, torch would round a whole number to that.
         exact = th.float64 if self.has_numbers and not rows[0].is_mps else th.float32
         return th.cat([part if part.is_floating_point() else part.to(exact) for part in rows], dim=1)
+
+
+def _widths(space: spaces.Space, coder: Any) -> np.ndarray:
+    if not isinstance(space, spaces.Box):
+        return np.zeros(coder.shape if type(coder) is Digits else spaces.flatdim(space))
+    _, width, is_bounded = finite_bounds(space)
+    return width * is_bounded
 
 
 def _coder(space: spaces.Space, max_categories: float) -> Any:

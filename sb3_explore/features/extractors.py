@@ -22,8 +22,11 @@ _AMPLITUDE = 0.5
 # With more, a network has enough to tell states apart by, and sines slowed it down.
 _MOST_CHANNELS_WITH_SINES = 3
 # In deviations.
-_LINEAR_RANGE = 3.0
+_LINEAR_RANGE = 6.0
 _WILD_SHARE = 0.005
+# About that of a channel that fills its bounds.
+_DEVIATION_OF_WIDTH = 1 / 4
+_LOOSE_BOUNDS = 300
 # Values this many deviations out are in another range. Its features lie around 5, where the first range has few.
 _FAR, _FAR_SHIFT = 100.0, 5.0
 _LEAST_FAR_ROWS = 16
@@ -65,7 +68,7 @@ class StandardizedExtractor(BaseFeaturesExtractor):
     """Flattens any observation, standardises each channel, and can add Fourier features of the result.
 
     Our algorithms measure each channel's mean and deviation before their first gradient step. Those then stay as they
-    are, and are saved with the policy. Beyond three deviations a value grows by its logarithm. If a channel later
+    are, and are saved with the policy. Beyond six deviations a value grows by its logarithm. If a channel later
     moves to a quite different range, that range gets a scale of its own, and the first is read as before. A channel
     that has only been 0 or 1 passes unchanged.
 
@@ -171,7 +174,11 @@ class StandardizedExtractor(BaseFeaturesExtractor):
         if len(smooth):
             projection[np.resize(smooth, len(self.phases)), np.arange(len(self.phases))] = self._frequencies
         _assign(self.centre, _in_two_parts(np.where(is_constant, rows[0], rows.mean(axis=0)) * statistics.is_number))
-        _assign(self.gain, np.where(is_scaled, statistics.variance, 1) ** -0.5)
+        deviation = np.sqrt(np.where(is_scaled, statistics.variance, 1))
+        # The first steps cover little of what the agent will reach. Its bounds hint at the rest, unless they are loose.
+        room = self._channels.widths * _DEVIATION_OF_WIDTH / deviation
+        is_hinted = is_scaled & (room > 1) & (room < _LOOSE_BOUNDS)
+        _assign(self.gain, 1 / (deviation * np.where(is_hinted, np.sqrt(room), 1)))
         _assign(self.is_constant, is_constant)
         _assign(self.projection, projection)
         _assign(self.phases, self._phases * bool(len(smooth)))

@@ -51,7 +51,14 @@ def features_of(extractor, values):
 
 
 def test_far_values_grow_by_their_logarithm():
-    assert_allclose(features_of(fitted([9, 11] * 9), [12, 13, 10 + 3 * np.e, 10 - 3 * np.e**2]), [2, 3, 6, -9], 1e-6)
+    assert_allclose(features_of(fitted([9, 11] * 9), [12, 16, 10 + 6 * np.e, 10 - 6 * np.e**2]), [2, 6, 12, -18], 1e-6)
+
+
+@pytest.mark.parametrize(("bound", "deviation"), [(1, 1), (18, 3), (1e4, 1)])
+def test_bounds_widen_the_deviation_halfway_unless_they_are_loose(bound, deviation):
+    extractor = StandardizedExtractor(spaces.Box(-bound, bound, (1,)))
+    extractor.fit(np.float32([[-1], [1]] * 9))
+    assert 1 / extractor.gain.item() == pytest.approx(deviation)
 
 
 def test_one_wild_reading_does_not_set_the_scale():
