@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import FloatSchedule, explained_variance, update_learning_rate
 from torch import nn
 
-from sb3_explore.algorithms.bonus_critic import WithBonusCritic, decoded, encoded
+from sb3_explore.algorithms.base import WithBonusCritic, decoded, encoded
 from sb3_explore.algorithms.on_policy import BonusOnPolicy, RolloutEnds
 from sb3_explore.algorithms.policies import BonusCritic
 from sb3_explore.algorithms.ppo_networks import ActorCritic, PPOActor, PPONetworks, parameters_by_network

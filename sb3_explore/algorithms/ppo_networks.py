@@ -59,7 +59,7 @@ class FlatDistribution:
         self._action_shape = (-1, *(policy.action_space.shape or ()))
         self._noises: dict[tuple[int, ...], tuple[th.Tensor, np.ndarray]] = {}
         self.draw: Callable[[np.ndarray], np.ndarray]
-        self.evaluate: Callable[[np.ndarray, np.ndarray], distributions.Evaluation]
+        self.evaluate: Callable[[np.ndarray, np.ndarray], distributions.Likelihood]
         match policy.action_dist:
             case sb3_distributions.CategoricalDistribution():
                 self.evaluate, self.draw = distributions.categorical, self._draw_category

@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.sac.policies import SACPolicy
 
-from sb3_explore.algorithms.bonus_critic import WithBonusCritic
+from sb3_explore.algorithms.base import WithBonusCritic
 from sb3_explore.algorithms.off_policy import BonusOffPolicy, ScoredSample
 from sb3_explore.algorithms.policies import BonusQCritic
 from sb3_explore.algorithms.sac_update import FlatCritics, FlatSACActor, SACBatch, SACNetworks, update_sac

@@ -11,16 +11,16 @@ import numpy as np
 from sb3_explore.features.moments import Moments
 from sb3_explore.formulas.returns import outlier_limit
 
-#: The bonus's deviation over the task's, as a search begins.
+#: The bonus's deviation over the task's, until the task gives an informative reward.
 FIRST_WEIGHT = 10.0
 #: The same, for a learner whose values are in the task's units. It is slow to unlearn a large bonus.
 FIRST_WEIGHT_IN_TASK_UNITS = 2.0
-#: The share of the search after which the task alone counts.
+#: The annealing period takes this share of the steps that are left at that reward.
 LAST_SHARE = 0.4
-#: A loop of calls of ``learn`` with fewer steps than this makes one search, whose end is not known.
-SHORTEST_SEARCH = 8_192
-#: How long a search lasts where its end is not known.
-OPEN_SEARCH = 150_000
+#: A loop of calls of ``learn`` with fewer steps than this counts as one call, whose end is not known.
+SHORTEST_CALL = 8_192
+#: The steps that are taken to be left where the end is not known.
+ASSUMED_STEPS = 150_000
 # A bonus fades, so only its recent scores say how large it is.
 _RECENCY_OF_SCORES = 4.0
 LONGEST_HORIZON = 1000
@@ -124,15 +124,15 @@ def clipped(rewards: np.ndarray, limit: float) -> np.ndarray:
 class AutoScale:
     """Gives the centred bonus ``weight`` times the deviation of the task's rewards, and lowers that weight to zero.
 
-    The weight falls during a *search*, which runs from the task's first informative reward to the end of ``learn``.
+    The weight falls from the task's first informative reward on, over a share of the steps up to the end of ``learn``.
     """
 
     task: RewardMoments = field(default_factory=RewardMoments)
     scores: RewardMoments = field(default_factory=lambda: RewardMoments(_RECENCY_OF_SCORES))
     weight: float = FIRST_WEIGHT
-    #: The steps of all calls of ``learn`` together, if the user has said. They then make one search.
+    #: The steps of all calls of ``learn`` together, if the user has said. They then count as one call.
     total_timesteps: int | None = None
-    #: In steps since the bonus was first attached, as are the search's start and end.
+    #: In steps since the bonus was first attached, as are that first reward and the end.
     steps: int = 0
     start: int = 0
     end: float = 0.0
@@ -162,7 +162,7 @@ class AutoScale:
         elif self.is_new_call:
             self._plan_call(end)
         self.steps, self.is_new_call = self.steps + new_steps, False
-        self.end = max(end, self.start + OPEN_SEARCH) if self.is_open_ended else end
+        self.end = max(end, self.start + ASSUMED_STEPS) if self.is_open_ended else end
         if not self.task.deviation or math.isinf(self.end):
             self.weight = first_weight
         else:
@@ -171,11 +171,11 @@ class AutoScale:
             self.weight = first_weight * length / max(self.end, 1) * left
 
     def _plan_call(self, end: float) -> None:
-        is_short = end - self.steps < SHORTEST_SEARCH
+        is_short = end - self.steps < SHORTEST_CALL
         if self.is_open_ended:
             self.is_open_ended = is_short
         elif 0 < 1.01 * self.end < end:  # further than a call that was stopped had planned to go
-            self.is_open_ended = is_short and self.end < SHORTEST_SEARCH
+            self.is_open_ended = is_short and self.end < SHORTEST_CALL
             self.start = self.start if self.is_open_ended else self.steps
 
     def weigh_advantages(self, of_task: np.ndarray, of_bonus: np.ndarray) -> np.ndarray:

@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 from torch import nn
 
+from sb3_explore.bonuses.fields import layer_width, on_setting, seed_setting, states, subject, whole
 from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Encoder, predict, trainable
-from sb3_explore.bonuses.settings import layer_width, on_setting, seed_setting, states, subject, whole
 from sb3_explore.core import Observations, Transitions
 from sb3_explore.features.moments import Moments
 from sb3_explore.features.spaces import Selection

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_explore.bonuses.settings import CheckedBonus, bins_setting, on_setting, states
+from sb3_explore.bonuses.fields import CheckedBonus, bins_setting, on_setting, states
 from sb3_explore.core import Observations, Transitions
 from sb3_explore.core.migrations import upgraded
 from sb3_explore.core.transitions import take

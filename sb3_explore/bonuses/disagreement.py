@@ -9,9 +9,9 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_explore.bonuses.fields import layer_width, seed_setting, whole
 from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Encoder, Model, predict, trainable
-from sb3_explore.bonuses.settings import layer_width, seed_setting, whole
 from sb3_explore.core import Transitions
 from sb3_explore.formulas.losses import squared_error
 from sb3_explore.networks.modules import check_widths

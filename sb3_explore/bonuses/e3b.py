@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
+from sb3_explore.bonuses.fields import layer_width, number, seed_setting
 from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Dynamics
-from sb3_explore.bonuses.settings import layer_width, number, seed_setting
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
 from sb3_explore.errors import check_size
 

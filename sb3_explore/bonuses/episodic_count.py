@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_explore.bonuses.settings import CheckedBonus, bins_setting, flag
+from sb3_explore.bonuses.fields import CheckedBonus, bins_setting, flag
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
 from sb3_explore.core.transitions import take
 from sb3_explore.features.cells import Cells

@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium import spaces
 from torch import nn
 
+from sb3_explore.bonuses.fields import layer_width, number, seed_setting, whole
 from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Encoder, predict, trainable
-from sb3_explore.bonuses.settings import layer_width, number, seed_setting, whole
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
 from sb3_explore.core.transitions import join, map_arrays, rows_differ, take
 from sb3_explore.errors import UsageError, check_size

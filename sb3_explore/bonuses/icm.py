@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
+from sb3_explore.bonuses.fields import layer_width, number, seed_setting
 from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Dynamics
-from sb3_explore.bonuses.settings import layer_width, number, seed_setting
 from sb3_explore.core import Transitions
 from sb3_explore.formulas.losses import squared_norms
 

@@ -14,8 +14,8 @@ import torch as th
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
+from sb3_explore.bonuses.fields import MAX_WIDTH, CheckedBonus, number, setting, whole
 from sb3_explore.bonuses.models import Model
-from sb3_explore.bonuses.settings import MAX_WIDTH, CheckedBonus, number, setting, whole
 from sb3_explore.core import Observations, Transitions
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.core.migrations import upgraded

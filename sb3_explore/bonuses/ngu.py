@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from sb3_explore.bonuses.fields import layer_width, number, seed_setting, whole
 from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Distillation, Dynamics, distil, distillation_errors
-from sb3_explore.bonuses.settings import layer_width, number, seed_setting, whole
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
 from sb3_explore.errors import check_integer, check_size
 from sb3_explore.features.moments import Moments

@@ -7,9 +7,9 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_explore.bonuses.fields import layer_width, on_setting, seed_setting, subject, whole
 from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Encoder, predict
-from sb3_explore.bonuses.settings import layer_width, on_setting, seed_setting, subject, whole
 from sb3_explore.core import Transitions
 from sb3_explore.core.migrations import upgraded
 from sb3_explore.errors import check_integer, check_size

@@ -8,9 +8,9 @@ import numpy as np
 from torch import nn
 
 from sb3_explore.bonuses.episodic_count import VisitMemory
+from sb3_explore.bonuses.fields import bins_setting, flag, layer_width, number, seed_setting
 from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Dynamics
-from sb3_explore.bonuses.settings import bins_setting, flag, layer_width, number, seed_setting
 from sb3_explore.core import EpisodeMemory, Transitions
 from sb3_explore.formulas.losses import squared_norms
 

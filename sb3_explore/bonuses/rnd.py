@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 from torch import nn
 
+from sb3_explore.bonuses.fields import layer_width, on_setting, seed_setting, subject
 from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Distillation, distil, distillation_errors
-from sb3_explore.bonuses.settings import layer_width, on_setting, seed_setting, subject
 from sb3_explore.core import Transitions
 from sb3_explore.formulas.losses import squared_error, squared_norms
 

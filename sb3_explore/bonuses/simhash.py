@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 
 from sb3_explore.bonuses.count import CountingBonus
-from sb3_explore.bonuses.settings import on_setting, seed_setting, states, whole
+from sb3_explore.bonuses.fields import on_setting, seed_setting, states, whole
 from sb3_explore.core import Observations, Transitions
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.core.migrations import upgraded

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_explore.bonuses.episodic_count import MOST_VISITED
-from sb3_explore.bonuses.settings import CheckedBonus, number, seed_setting, whole
+from sb3_explore.bonuses.fields import CheckedBonus, number, seed_setting, whole
 from sb3_explore.core import EpisodeMemory, Observations, Transitions
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.core.migrations import upgraded

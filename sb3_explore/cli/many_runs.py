@@ -110,7 +110,7 @@ def run_tune(args: argparse.Namespace) -> None:
     for key in options.keys() - set(known):
         raise unknown("setting under tune", key, known)
 
-    from sb3_explore.experiments.settings.stored import names_in
+    from sb3_explore.experiments.settings import names_in
     from sb3_explore.tuning import Objective, tune
     from sb3_explore.tuning.study import FILES, default_folder, read_study
 

@@ -30,7 +30,7 @@ def run_train(args: argparse.Namespace) -> None:
     from sb3_explore.experiments import Settings, train
     from sb3_explore.experiments.runs.agents import inherited_settings
     from sb3_explore.experiments.runs.folder import RunFolder
-    from sb3_explore.experiments.settings.stored import resolve_stored
+    from sb3_explore.experiments.settings import resolve_stored
     from sb3_explore.experiments.settings.tables import is_none, merge
 
     if args.resume:

@@ -96,7 +96,7 @@ def _space_fields(space: spaces.Space) -> dict[str, Any]:
 def unpickle(data: bytes) -> Any:
     """Load a pickle of this release or an earlier one. Stored models name this function."""
     try:
-        return migrations.unpickle(data)
+        return migrations.load_pickle(data)
     except (AttributeError, ImportError) as error:
         raise UsageError(f"This model's bonus needs code that cannot be imported: {error}.") from error
 

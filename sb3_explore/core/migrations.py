@@ -76,7 +76,7 @@ class _Unpickler(pickle.Unpickler):
         return _MOVED_CLASSES.get((module, name)) or super().find_class(_MERGED_MODULES.get(module, module), name)
 
 
-def unpickle(data: bytes) -> Any:
+def load_pickle(data: bytes) -> Any:
     """Load a pickle. Built-in bonuses that it holds with an earlier release's internals are built again."""
     unpickler = _Unpickler(io.BytesIO(data))
     value = unpickler.load()

@@ -1,5 +1,5 @@
 from .comparing.runner import compare as compare
-from .figures.callback import FigureCallback as FigureCallback
+from .figures.drawing import FigureCallback as FigureCallback
 from .runs.build import from_preset as from_preset
 from .runs.evaluation import evaluate as evaluate
 from .runs.training import train as train

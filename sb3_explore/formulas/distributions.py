@@ -15,7 +15,7 @@ from sb3_explore.formulas import multiples, scalar
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
-class Evaluation(NamedTuple):
+class Likelihood(NamedTuple):
     """How likely each row's action is.
 
     :param backward: takes a loss's gradient at each log-probability, and the one number that is its gradient at every
@@ -35,7 +35,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted
 
 
-def categorical(logits: np.ndarray, actions: np.ndarray) -> Evaluation:
+def categorical(logits: np.ndarray, actions: np.ndarray) -> Likelihood:
     """p = softmax(z). Then ∂log p(a)/∂z = onehot(a) − p, and ∂H/∂z = −p·(log p + H)."""
     log_p = log_softmax(logits.T)
     p = np.exp(log_p)
@@ -47,10 +47,10 @@ def categorical(logits: np.ndarray, actions: np.ndarray) -> Evaluation:
         gradient.ravel()[taken] += grad_log_probs
         return (gradient.T,)
 
-    return Evaluation(log_p.take(taken), entropies, backward)
+    return Likelihood(log_p.take(taken), entropies, backward)
 
 
-def multi_categorical(logits: np.ndarray, actions: np.ndarray, columns: Sequence[slice]) -> Evaluation:
+def multi_categorical(logits: np.ndarray, actions: np.ndarray, columns: Sequence[slice]) -> Likelihood:
     """Independent categorical entries, each with its own ``columns`` of the logits."""
     parts = [categorical(logits[:, own], actions[:, entry, None]) for entry, own in enumerate(columns)]
     log_probs, entropies, backwards = zip(*parts, strict=True)
@@ -60,10 +60,10 @@ def multi_categorical(logits: np.ndarray, actions: np.ndarray, columns: Sequence
             np.concatenate([part_backward(grad_log_probs, grad_entropy)[0] for part_backward in backwards], axis=1),
         )
 
-    return Evaluation(reduce(np.add, log_probs), reduce(np.add, entropies), backward)
+    return Likelihood(reduce(np.add, log_probs), reduce(np.add, entropies), backward)
 
 
-def bernoulli(logits: np.ndarray, actions: np.ndarray) -> Evaluation:
+def bernoulli(logits: np.ndarray, actions: np.ndarray) -> Likelihood:
     """p = sigmoid(z) for each entry. Then ∂log p(a)/∂z = a − p, and ∂H/∂z = −z·p·(1 − p)."""
     softplus = np.logaddexp(0, logits)
     p = np.exp(logits - softplus)
@@ -71,10 +71,10 @@ def bernoulli(logits: np.ndarray, actions: np.ndarray) -> Evaluation:
     def backward(grad_log_probs: np.ndarray, grad_entropy: float) -> tuple[np.ndarray, ...]:
         return (grad_log_probs[:, None] * (actions - p) - grad_entropy * logits * p * (1 - p),)
 
-    return Evaluation((actions * logits - softplus).sum(axis=1), (softplus - p * logits).sum(axis=1), backward)
+    return Likelihood((actions * logits - softplus).sum(axis=1), (softplus - p * logits).sum(axis=1), backward)
 
 
-def gaussian(means: np.ndarray, actions: np.ndarray, log_std: np.ndarray) -> Evaluation:
+def gaussian(means: np.ndarray, actions: np.ndarray, log_std: np.ndarray) -> Likelihood:
     """With u = (a − μ)/σ: ∂log p(a)/∂μ = u/σ, ∂log p(a)/∂log σ = u² − 1, and ∂H/∂log σ = 1."""
     inverse_std = np.exp(-log_std)
     standard = (actions - means) * inverse_std
@@ -86,7 +86,7 @@ def gaussian(means: np.ndarray, actions: np.ndarray, log_std: np.ndarray) -> Eva
         return standard * inverse_std * grad_log_probs[:, None], grad_log_std
 
     entropies = np.full(len(means), log_normalizer + len(log_std) / 2, means.dtype)
-    return Evaluation(scalar(-0.5) * np.add.reduce(squares, axis=1) - log_normalizer, entropies, backward)
+    return Likelihood(scalar(-0.5) * np.add.reduce(squares, axis=1) - log_normalizer, entropies, backward)
 
 
 class Draw(NamedTuple):

@@ -18,8 +18,7 @@ from sb3_explore.experiments.runs.coverage import CoverageCallback
 from sb3_explore.experiments.runs.evaluation import play
 from sb3_explore.experiments.runs.learning import Learner, share_spent
 from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard, make_board
-from sb3_explore.experiments.settings import NOT_OF_LEARNING, Settings, with_defaults
-from sb3_explore.experiments.settings.stored import resolve_stored
+from sb3_explore.experiments.settings import NOT_OF_LEARNING, Settings, resolve_stored, with_defaults
 from sb3_explore.experiments.settings.tables import NONE, Table, differences, flatten, merge, nest, without
 from sb3_explore.files import check_format_version
 from sb3_explore.tuning.space import SearchSpace, default_space, entries

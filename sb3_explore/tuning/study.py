@@ -24,9 +24,8 @@ from sb3_explore.experiments.processes import MAX_WORKERS, map_in_processes
 from sb3_explore.experiments.runs.evaluation import evaluate
 from sb3_explore.experiments.runs.folder import RunFolder, locked
 from sb3_explore.experiments.runs.interrupts import deferring_signals
-from sb3_explore.experiments.settings import Settings, with_defaults
+from sb3_explore.experiments.settings import Settings, names_in, resolve_stored, with_defaults
 from sb3_explore.experiments.settings.making import DEFAULT_ENV
-from sb3_explore.experiments.settings.stored import names_in, resolve_stored
 from sb3_explore.experiments.settings.tables import (
     Table,
     differences,

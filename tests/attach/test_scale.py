@@ -71,13 +71,13 @@ def test_it_waits_for_the_first_reward_and_then_plans_for_what_is_left():
     assert weights_of_call(AutoScale(), 1000, flat_chunks=5) == pytest.approx([10] * 5 + [2.5] + [0] * 4)
 
 
-def test_a_later_call_searches_by_its_share_of_all_steps():
+def test_a_later_call_explores_by_its_share_of_all_steps():
     weights_of_call(scale := AutoScale(), 30_000)
     assert weights_of_call(scale, 10_000) == pytest.approx(np.array([7.5, 5, 2.5] + [0] * 7) / 4)
 
 
 @pytest.mark.parametrize(("total", "steps"), [(None, 150_000), (30_000, 30_000)])
-def test_short_calls_make_one_search(total, steps):
+def test_short_calls_anneal_as_one(total, steps):
     scale = AutoScale(total_timesteps=total)
     seen = [weights_of_call(scale, 1500, chunks=1)[0] for _ in range(steps // 1500)]
     assert seen[1:] == pytest.approx(np.maximum(10 - 25 * np.arange(3000, steps + 1, 1500) / steps, 0))
@@ -158,7 +158,7 @@ def test_when_the_task_takes_the_lead_the_best_policy_comes_back(last_return, ke
     assert (policy.bias.item(), moments.value, has_come_back, fallback) == (kept, kept, kept == 2, Fallback())
 
 
-def test_ppos_search_survives_a_save(tmp_path):
+def test_ppos_annealing_survives_a_save(tmp_path):
     model = from_preset("PPO", env="CartPole-v1", timesteps=50_000).learn(2048)
     model.save(tmp_path / "model")
     loaded = DualCriticPPO.load(tmp_path / "model", make_vec_env("CartPole-v1", 16))

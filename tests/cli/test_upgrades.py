@@ -9,8 +9,8 @@ import pytest
 from sb3_explore import UsageError
 from sb3_explore.experiments import Settings
 from sb3_explore.experiments.comparing import runner
+from sb3_explore.experiments.settings import resolve_stored
 from sb3_explore.experiments.settings.presets import read_presets
-from sb3_explore.experiments.settings.stored import resolve_stored
 from sb3_explore.experiments.settings.tables import differences, read_table, without
 from sb3_explore.tuning import Objective
 from tests.cli.commands import ROOT, episodes, rows, summary

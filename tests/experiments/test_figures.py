@@ -76,7 +76,7 @@ def test_by_default_saving_waits_for_its_share_of_the_time(tmp_path, monkeypatch
     drawn = []
     callback = FigureCallback(tmp_path, live=False)
     clock = SimpleNamespace(perf_counter=lambda: seconds_a_step * callback.model.num_timesteps + 0.25 * len(drawn))
-    monkeypatch.setattr("sb3_explore.experiments.figures.callback.time", clock)
+    monkeypatch.setattr("sb3_explore.experiments.figures.drawing.time", clock)
     monkeypatch.setattr(LiveFigure, "draw", lambda _: None)
     monkeypatch.setattr(LiveFigure, "save", lambda _, path: drawn.append(path))
     env = gym.make("CartPole-v1", max_episode_steps=1)

@@ -17,9 +17,17 @@ from sb3_explore.experiments.runs.coverage import VisitMap
 from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.runs.learning import Learner
 from sb3_explore.experiments.runs.training import check_same_run, check_target
-from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, Settings, with_defaults
+from sb3_explore.experiments.settings import (
+    BUDGETS,
+    NAMES,
+    NOT_OF_LEARNING,
+    Settings,
+    lay_over,
+    names_in,
+    resolve_stored,
+    with_defaults,
+)
 from sb3_explore.experiments.settings.making import DEFAULT_ENV, env_id, registered_id, registering_module
-from sb3_explore.experiments.settings.stored import NAMES, lay_over, names_in, resolve_stored
 from sb3_explore.experiments.settings.tables import NONE, Table, fold_keys, merge, without
 
 # The stopping rule decides which agent a run ends with, so unlike a resumed run a comparison may not change it.

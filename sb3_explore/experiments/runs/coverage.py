@@ -209,7 +209,7 @@ class VisitMap:
             chosen = range(min(size, 2)) if dimensions is None else dimensions
             self._dimensions = [check_integer("A dimension of the figure", index, 0, size - 1) for index in chosen]
             self.labels = [f"observation[{index}]" for index in chosen] if size > 1 else ["observation", ""]
-            every_axis = np.concatenate([_axes(part) for part in parts])
+            every_axis = np.concatenate([_map_axes(part) for part in parts])
             axes = [*every_axis[self._dimensions], (-0.5, 1, 1)][:2]
         self.low, self.width, cells = np.array(axes, dtype=np.float64).T
         self._grows = np.isnan(self.low)
@@ -299,7 +299,7 @@ class VisitMap:
         self._examples = [] if steps is None else [(steps, self._points(steps.observations))]
 
 
-def _axes(space: spaces.Space) -> np.ndarray:
+def _map_axes(space: spaces.Space) -> np.ndarray:
     """Return the low end, the width and the number of cells of each dimension. Without bounds, the ends are NaN."""
     if isinstance(space, spaces.Box):
         low, width, bounded = finite_bounds(space)

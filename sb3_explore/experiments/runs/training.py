@@ -16,7 +16,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_explore import __version__
 from sb3_explore.envs.vector import NonFiniteStep
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.figures.callback import FigureCallback
+from sb3_explore.experiments.figures.drawing import FigureCallback
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.runs.agents import AgentSnapshot
 from sb3_explore.experiments.runs.best import Candidates, Judge
