@@ -27,6 +27,8 @@ _WILD_SHARE = 0.005
 # About that of a channel that fills its bounds.
 _DEVIATION_OF_WIDTH = 1 / 4
 _LOOSE_BOUNDS = 300
+# How much wider a state with no bounds is taken to become. With 1, PPO often stayed on a lure.
+_USUAL_GROWTH = 2.5
 # Values this many deviations out are in another range. Its features lie around 5, where the first range has few.
 _FAR, _FAR_SHIFT = 100.0, 5.0
 _LEAST_FAR_ROWS = 16
@@ -167,18 +169,20 @@ class StandardizedExtractor(BaseFeaturesExtractor):
         statistics.update(rows, rows[n_envs:] - rows[:-n_envs])
         is_constant = (rows == rows[0]).all(axis=0)
         is_scaled = statistics.is_number & ~is_constant
+        is_smooth = is_scaled & ~statistics.is_noise()
         # Sines of noise, or of a flag, would only give the networks more to overfit. The others take turns.
-        smooth = (is_scaled & ~statistics.is_noise()).nonzero()[0]
+        smooth = is_smooth.nonzero()[0]
         smooth = smooth if len(smooth) <= _MOST_CHANNELS_WITH_SINES else smooth[:0]
         projection = np.zeros(self.projection.shape)
         if len(smooth):
             projection[np.resize(smooth, len(self.phases)), np.arange(len(self.phases))] = self._frequencies
         _assign(self.centre, _in_two_parts(np.where(is_constant, rows[0], rows.mean(axis=0)) * statistics.is_number))
         deviation = np.sqrt(np.where(is_scaled, statistics.variance, 1))
-        # The first steps cover little of what the agent will reach. Its bounds hint at the rest, unless they are loose.
+        # The first steps cover little of what the agent will reach. Bounds hint at the rest, unless they are loose.
         room = self._channels.widths * _DEVIATION_OF_WIDTH / deviation
-        is_hinted = is_scaled & (room > 1) & (room < _LOOSE_BOUNDS)
-        _assign(self.gain, 1 / (deviation * np.where(is_hinted, np.sqrt(room), 1)))
+        has_hint = is_scaled & (room > 0) & (room < _LOOSE_BOUNDS)
+        growth = np.where(has_hint, np.sqrt(np.maximum(room, 1)), np.where(is_smooth, _USUAL_GROWTH, 1))
+        _assign(self.gain, 1 / (deviation * growth))
         _assign(self.is_constant, is_constant)
         _assign(self.projection, projection)
         _assign(self.phases, self._phases * bool(len(smooth)))

@@ -156,7 +156,7 @@ def watch_outputs(modules: Sequence[nn.Module], mlps: Sequence[Mlp] | None) -> C
     """
     used = None if mlps is None else {parameter for mlp in mlps for parameter in mlp.parameters()}
     parts = [part for module in modules for part in _parts_in_use(module, used)]
-    tables = [part._modules for part in parts if part._modules or isinstance(part, nn.Sequential)]
+    tables: list[Any] = [part._modules for part in parts if part._modules or isinstance(part, nn.Sequential)]
     tables += [table for part in parts for table in (part._parameters, part._buffers) if table]
     tensors = [x for part in parts for x in chain(part.parameters(recurse=False), part.buffers(recurse=False))]
     hook_tables, attributes = _hook_tables(parts), list(map(vars, parts))

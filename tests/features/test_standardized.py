@@ -32,7 +32,8 @@ def test_numbers_are_standardised_and_flags_stay_and_noise_gets_no_sine():
     extractor.fit(seen)
     features = extractor.encoding()(seen)
     place = seen["place"].astype(float)
-    expected = np.hstack([seen["flag"], (place - place.mean(0)) / place.std(0), np.eye(3)[seen["room"]]])
+    # The first is a state, which is given room to grow, and the second is noise.
+    expected = np.hstack([seen["flag"], (place - place.mean(0)) / place.std(0) / [2.5, 1], np.eye(3)[seen["room"]]])
     assert_allclose(features[:, :6], expected, atol=0.02)
     assert extractor.projection.any(dim=1).tolist() == [False, True, False, False, False, False]
     assert_allclose(extractor(preprocess_obs(obs_as_tensor(seen, th.device("cpu")), SPACE)), features, atol=1e-5)
@@ -88,7 +89,7 @@ def test_the_general_preset_measures_its_first_steps_even_after_a_change_to_the_
     model = from_preset(algorithm, env="CartPole-v1")
     (model.q_net.q_net[-1] if algorithm == "DQN" else model.policy.action_net).bias.data[0] += 0.01
     (extractor, *_) = standardizers(model.learn(1100).policy)
-    assert 0.4 < 1 / extractor.gain[1] < 0.8  # the cart's speed under random play; at a reset it is 0.03
+    assert 1 < 1 / extractor.gain[1] < 2  # 2.5 times the cart's 0.55 under random play; at a reset that is 0.03
 
 
 def standardizing(algorithm, env, **settings):

@@ -91,7 +91,7 @@ def find_preset(env: str, exploration: str | None, given: Table) -> tuple[Table,
         task = look_at_task(env, given if is_for_minigrid or not is_wanted else merge(preset, given))
         algorithm = algorithm or _choose_algorithm(task.actions, given)
         if "exploration" not in preset:
-            preset = merge(_general_preset(algorithm, task, given), preset)
+            preset = merge(_without_other_extractors(_general_preset(algorithm, task, given), preset), preset)
     names = {"algorithm": algorithm, "exploration": exploration or preset["exploration"]}
     if not is_wanted:
         return {}, names
