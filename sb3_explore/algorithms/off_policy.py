@@ -2,6 +2,7 @@
 
 import io
 import math
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -234,7 +235,7 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
 
     def _calls_with_fixed_rewards(self) -> int:
         (frequency, unit), reward = self.train_freq, self._sync_reward()  # type: ignore[misc]
-        calls = math.inf if reward is None else 1 + math.ceil(reward.steps_until_update / (frequency * self.n_envs))
+        calls = sys.maxsize if reward is None else 1 + math.ceil(reward.steps_until_update / (frequency * self.n_envs))
         if calls <= 1 or self._vec_normalize_env or callable(self.bonus_coef) or unit is not TrainFrequencyUnit.STEP:
             return 1
         return min(self.sampler.most_rows_ahead() // frequency or 1, calls)
