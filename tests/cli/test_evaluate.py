@@ -55,6 +55,14 @@ def test_gsde_draws_its_noise_as_often_as_in_training(algorithm, more, monkeypat
     assert draws == [2] * 3
 
 
+@pytest.mark.parametrize("env", ["CartPole-v1", "MiniGrid-Empty-5x5-v0"])
+def test_a_small_network_plays_without_torch(env, monkeypatch):
+    settings = Settings.resolve(env=env, algorithm="PPO", n_envs=2)
+    model = make_model(settings)
+    monkeypatch.setattr(type(model.policy), "predict", None)
+    assert len(play(model, settings, episodes=2, seed=0, deterministic=False)[0]) == 2
+
+
 def test_an_episode_as_long_as_those_of_training_is_not_cut_short(monkeypatch):
     monkeypatch.setattr("sb3_explore.experiments.runs.evaluation.STEP_LIMIT", 10)
     settings = Settings.resolve(env=SCRIPTED[1], env_kwargs={"length": 30})

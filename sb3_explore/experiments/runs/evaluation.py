@@ -15,6 +15,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
+from sb3_explore.algorithms.playing import flat_player
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_bool, check_integer
 from sb3_explore.experiments.environments import in_process, make_envs
@@ -24,6 +25,7 @@ from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.making import make_bare_env
 from sb3_explore.files import replacing
+from sb3_explore.networks.flat import one_blas_thread
 
 #: Where the environment has no time limit, a policy could walk in circles for ever.
 STEP_LIMIT = 10_000
@@ -116,6 +118,7 @@ def play(
             venv = normalized(venv)
             sync_envs_normalization(trained, venv)
         venv.seed(derive_seed(seed, stream=1))
+        venv = model._wrap_env(venv)  # which transposes pictures, as it did in training
         return play_in(model, venv, settings, episodes, deterministic)
 
 
@@ -141,8 +144,10 @@ def play_in(
     play_episodes: Any = evaluate_policy
     if settings.traits.uses_masks and venv.has_attr("action_masks"):
         from sb3_contrib.common.maskable.evaluation import evaluate_policy as play_episodes
-    agent = _WithFreshNoise(model, settings) if model.use_sde and not deterministic else model
-    with torch_threads(settings, venv):
+    agent: Any = flat_player(model, venv.observation_space, deterministic) or model
+    if model.use_sde and not deterministic:
+        agent = _WithFreshNoise(model, settings)
+    with torch_threads(settings, venv), one_blas_thread():
         played = play_episodes(agent, venv, episodes, deterministic, callback=on_step, return_episode_rewards=True)
     return np.array(played[0]), np.array(played[1])
 
