@@ -155,6 +155,19 @@ def test_all_play_the_same_seeds_and_training_is_as_it_is_with_no_judging(monkey
     assert Path("judged/episodes.csv").read_text() == Path("plain/episodes.csv").read_text()
 
 
+def test_the_players_are_loaded_without_the_bonus_and_the_winner_keeps_it(run, monkeypatch):
+    race, bonuses = Judge._race, []
+
+    def noting_bonuses(judge, models):
+        bonuses.extend(model.bonus for model in models.values())
+        race(judge, models)
+
+    monkeypatch.setattr(Judge, "_race", noting_bonuses)
+    verdict = run(range(100, 200), exploration="tabular", timesteps=500)["best_agent"]
+    assert (bonuses, verdict["timesteps"] < 200) == ([None, None], True)
+    assert BonusDQN.load("run/best_model.zip").bonus.is_set_up
+
+
 OFF_POLICY = {"learning_starts": 10**6, "buffer_size": 400}
 SWING = {"env": "Pendulum-v1", "env_kwargs": {"max_episode_steps": 5}}
 OWN = "tests.cli.tasks:Own-v0"

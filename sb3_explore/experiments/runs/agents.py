@@ -61,8 +61,11 @@ class AgentSnapshot(NamedTuple):
                 if data is not None:
                     drafts.enter_context(replacing(path)).write_bytes(data)
 
-    def load(self, settings: Settings, venv: VecEnv) -> BaseAlgorithm:
-        """Return the model, in ``venv`` beneath its own normaliser."""
+    def load(self, settings: Settings, venv: VecEnv, with_bonus: bool = True) -> BaseAlgorithm:
+        """Return the model, in ``venv`` beneath its own normaliser.
+
+        :param with_bonus: false if the model will only play. A bonus with a memory is most of the file.
+        """
         if not zipfile.is_zipfile(io.BytesIO(self.model)):
             raise zipfile.BadZipFile("File is not a zip file")
         where = device(settings, venv.observation_space)
@@ -70,7 +73,8 @@ class AgentSnapshot(NamedTuple):
             wrapper: VecNormalize = pickle.loads(self.normalizer)
             wrapper.set_venv(channels_first(venv))
             venv = wrapper
-        return algorithm_class(settings.algorithm).load(io.BytesIO(self.model), env=venv, device=where)
+        cls, left_out = algorithm_class(settings.algorithm), None if with_bonus else {"bonus_state": None}
+        return cls.load(io.BytesIO(self.model), env=venv, device=where, custom_objects=left_out)
 
 
 @contextmanager

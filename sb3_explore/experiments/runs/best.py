@@ -145,8 +145,8 @@ class Judge:
         # Where the task has no time limit, an agent that walks in circles must not use up the steps.
         step_limit = 2 * max(max(around) for around in lengths.values())
         with closing(evaluation_envs(self._settings, 1, step_limit)) as venv, suppress(_OutOfSteps):
-            players = [self._last, *self._rivals]
-            self._race({player.timesteps: player.agent.load(self._settings, venv) for player in players})
+            agents = {player.timesteps: player.agent for player in [self._last, *self._rivals]}
+            self._race({step: agent.load(self._settings, venv, with_bonus=False) for step, agent in agents.items()})
         winners = [rival for rival in self._rivals if is_shown_better(self._leads(rival))]
         self._kept = max(winners, key=lambda rival: fmean(self._leads(rival)), default=self._last)
 
