@@ -28,6 +28,15 @@ def distances(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return lead + np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
 
 
+def _leads(u_x: np.ndarray, u_y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return max_j relu(u_j(x) − u_j(y)) for each pair of rows, and the first j that has the largest difference."""
+    gaps = np.ascontiguousarray(u_x.T)[:, :, None] - np.ascontiguousarray(u_y.T)[:, None]
+    largest, last = gaps.max(axis=0), len(gaps) - 1
+    # Along so short an axis, argmax takes several times as long.
+    countdown = np.arange(last, -1, -1).astype(np.min_scalar_type(last))[:, None, None]
+    return np.maximum(largest, 0), last - ((gaps == largest) * countdown).max(axis=0)
+
+
 def contrastive_loss(starts: np.ndarray, goals: np.ndarray) -> Loss:
     """Symmetric InfoNCE on the logits c(y) − d(x, y), where row i of ``goals`` came after row i of ``starts``.
 
@@ -35,9 +44,7 @@ def contrastive_loss(starts: np.ndarray, goals: np.ndarray) -> Loss:
     Each row is an embedding followed by c. The gradient has the starts' rows, and then the goals'.
     """
     x, y, rows, half = starts[:, :-1], goals[:, :-1], len(starts), (starts.shape[1] - 1) // 2
-    gaps = x[:, None, :half] - np.ascontiguousarray(y[:, :half])
-    leaders = gaps.argmax(axis=2)
-    lead = np.maximum(gaps.take(leaders + np.arange(0, gaps.size, half).reshape(rows, rows)), 0)
+    lead, leaders = _leads(x[:, :half], y[:, :half])
     v_x, v_y = x[:, half:], y[:, half:]
     squares = squared_norms(v_x)[:, None] + squared_norms(v_y) - 2 * v_x.dot(v_y.T)
     norm = np.sqrt(np.maximum(squares, _LEAST_NORM**2))

@@ -34,14 +34,15 @@ def test_distances_keep_the_triangle_inequality_in_blocks():
     assert table[140, 3] == pytest.approx(plain_distance(*th.tensor(points[[140, 3]])).item())
 
 
-def test_the_loss_and_its_gradient_are_those_of_two_cross_entropies():
-    starts, goals = outputs = th.randn(2, 5, 7, dtype=th.float64, generator=th.manual_seed(0), requires_grad=True)
+@pytest.mark.parametrize("width", [7, 1001])  # the second has more u's than a byte can number
+def test_the_loss_and_its_gradient_are_those_of_two_cross_entropies(width):
+    starts, goals = outputs = th.randn(2, 5, width, dtype=th.float64, generator=th.manual_seed(0), requires_grad=True)
     logits = th.stack([y[-1] - plain_distance(x[:-1], y[:-1]) for x, y in product(starts, goals)]).reshape(5, 5)
     expected = sum(th.nn.functional.cross_entropy(table, th.arange(5)) for table in (logits, logits.T)) / 2
     expected.backward()
     loss, gradient = contrastive_loss(*outputs.detach().numpy())
     assert loss == pytest.approx(expected.item())
-    assert_allclose(gradient, outputs.grad.reshape(10, 7), atol=1e-10)
+    assert_allclose(gradient, outputs.grad.reshape(10, width), atol=1e-10)
 
 
 @pytest.mark.parametrize(("size", "expected"), [(9, [0.6, 0.5, 0, 0.1]), (1, [0.6, 0.5, 0.6, 0.1])])
