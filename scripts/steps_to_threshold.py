@@ -10,7 +10,6 @@ import argparse
 import csv
 import io
 import time
-import tomllib
 from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
@@ -18,6 +17,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import tomllib
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -57,7 +57,7 @@ class StopAtThreshold(BaseCallback):
 
 
 def measure(run: Run) -> list[Any]:
-    """Return the steps to the threshold, or None if the usual budget was too small; the steps taken; and CPU seconds."""
+    """Return the steps to the threshold, or None past the usual budget; the steps taken; and CPU seconds."""
     th.set_num_threads(1)
     task = PLAN["tasks"][run.task]
     budget = task.get(f"{run.algorithm}_timesteps", task["timesteps"])

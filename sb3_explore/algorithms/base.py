@@ -178,7 +178,7 @@ class BonusAlgorithm(BaseAlgorithm):
         before = self._last_obs
         started = super()._setup_learn(*args, **kwargs)
         self._start_episodes(was_reset=self._last_obs is not before)
-        self._standardizers = standardizers(self.policy)
+        self._standardizers = self._find_standardizers()
         if (
             any(isinstance(part, StandardizedExtractor) for part in self._standardizers)
             and self.policy.normalize_images
@@ -188,6 +188,9 @@ class BonusAlgorithm(BaseAlgorithm):
         if self._standardizers and self.num_timesteps == 0:  # or the first rollout would be played on raw inputs
             self._measure_inputs(self._last_obs)
         return started
+
+    def _find_standardizers(self) -> list[Any]:
+        return standardizers(self.policy)
 
     def _start_episodes(self, was_reset: bool) -> None:
         if self.intrinsic_reward is not None:

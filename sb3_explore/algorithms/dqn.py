@@ -9,7 +9,6 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.dqn import policies as stock_policies
 
 from sb3_explore.algorithms.dqn_update import DQNBatch, QNetworks, RandomizedValues, dqn_targets, update_dqn
@@ -20,22 +19,25 @@ from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, choose
 from sb3_explore.experience.replay import is_stock_buffer
 from sb3_explore.experience.sampler import cut_rows
-from sb3_explore.networks import FlatNetwork
-from sb3_explore.networks.modules import polyak_average
+from sb3_explore.networks import FlatNetwork, Network
+from sb3_explore.networks.modules import copy_batch_norm_stats, polyak_average
 
 _INDEX_DIM = 4
+# The agent's ε is small so that it plays well. An explorer needs more to try what the bonus has not reached yet.
+_LEAST_EXPLORER_EPSILON = 0.25
 _MOST_INDICES = 1024
 
 
 class BonusDQN(BonusOffPolicy, DQN):
     """DQN toward the target ``reward_coef·r + bonus_coef·ξ + γ·max Q̄(s′, ·)``, where ξ is the bonus's score now.
 
+    With no ``bonus_coef``, that policy is ``explorer``, and ``policy`` is an agent that learns from the task alone.
     Replay holds the task's reward alone. Every keyword of :class:`~stable_baselines3.DQN` works too.
 
     :param policy: a policy's class or name, such as ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``
     :param env: an environment or its id, a ``VecEnv``, a Gymnasium vector environment or an envpool pool
     :param bonus: a bonus, or its class, name or import path; None is the control
-    :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
+    :param bonus_coef: multiplies the score: a number or a schedule; if left out, two policies share the steps
     :param reward_coef: multiplies the task's reward; 0 is pure exploration
     :param bonus_kwargs: keywords for a bonus given by class or name
     :param normalize_reward: standardise the task's rewards; if left out, only under an automatic ``bonus_coef``
@@ -95,7 +97,9 @@ class BonusDQN(BonusOffPolicy, DQN):
         is_plain = is_stock_buffer(self.replay_buffer) and not self.optimize_memory_usage
         if check_bool("distinct_replay", self.distinct_replay) and not is_plain:
             raise UsageError("distinct_replay needs one of SB3's plain replay buffers, without optimize_memory_usage.")
-        self._networks = QNetworks()
+        self._networks = QNetworks(), QNetworks()
+        #: The gradient steps of the agent, and of the explorer, since its target network moved.
+        self._steps_since_target = [0, 0]
 
     def _setup_networks(self) -> None:
         check_number("prior_scale", self.prior_scale, 0, above=True)
@@ -122,7 +126,7 @@ class BonusDQN(BonusOffPolicy, DQN):
             self.episode_indices = None
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "episode_indices"]
+        return [*super()._excluded_save_params(), "episode_indices", "_steps_since_target"]
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
@@ -130,34 +134,43 @@ class BonusDQN(BonusOffPolicy, DQN):
         """Act ε-greedily, with a coin for each environment where SB3 tosses one for all."""
         if self.num_timesteps < learning_starts or getattr(self.predict, "__func__", None) is not DQN.predict:
             return super()._sample_action(learning_starts, action_noise, n_envs)
+        rates = [self.exploration_rate] * n_envs
+        if self._turns is not None and not self.deep_exploration and rates[0] < _LEAST_EXPLORER_EPSILON:
+            rates = [_LEAST_EXPLORER_EPSILON if explores else rates[0] for explores in self._turns.acting.tolist()]
         if self.deep_exploration and not self.exploration_rate:
-            actions = self._best_actions()
+            actions = self._by_player(self._best_actions)
         elif n_envs == 1:
-            is_random = np.random.rand() < self.exploration_rate
-            actions = np.array([self.action_space.sample()]) if is_random else self._best_actions()
+            is_random = np.random.rand() < rates[0]
+            actions = np.array([self.action_space.sample()]) if is_random else self._by_player(self._best_actions)
         else:
-            actions = self._best_actions()
+            actions = self._by_player(self._best_actions)
             for env, coin in enumerate(np.random.rand(n_envs).tolist()):
-                if coin < self.exploration_rate:
+                if coin < rates[env]:
                     actions[env] = self.action_space.sample()
         return actions, actions
 
-    def _best_actions(self) -> np.ndarray:
+    def _best_actions(self, explores: bool) -> np.ndarray:
         if self.deep_exploration:
-            return self._optimistic_actions()
-        if (network := self._networks.greedy(self.policy)) is None:
-            return self.policy.predict(self._last_obs)[0]  # type: ignore[arg-type]
+            return self._optimistic_actions(explores)
+        if (network := self._networks[explores].greedy(policy := self._policy(explores))) is None:
+            return policy.predict(self._last_obs)[0]
         return network.predict(network.encode(self._last_obs)).argmax(1)
 
-    def _randomized_values(self) -> RandomizedValues:
-        policy: Any = self.policy
-        return RandomizedValues(self._networks.prior(policy.prior), policy.index_dim, self.prior_scale, self.n_indices)
+    def _online(self, explores: bool, to_train: bool = False) -> Network:
+        return self._networks[explores].online(self._owner(explores).q_net, self._policy(explores).optimizer, to_train)
 
-    def _optimistic_actions(self) -> np.ndarray:
-        online = self._networks.online(self.q_net, self.policy.optimizer, to_train=False)
-        if type(online) is not FlatNetwork:
-            self.policy.set_training_mode(False)
-        randomized = self._randomized_values()
+    def _target(self, explores: bool) -> Network:
+        return self._networks[explores].target(self._owner(explores).q_net_target)
+
+    def _randomized_values(self, explores: bool) -> RandomizedValues:
+        policy = self._policy(explores)
+        prior = self._networks[explores].prior(policy.prior)
+        return RandomizedValues(prior, policy.index_dim, self.prior_scale, self.n_indices)
+
+    def _optimistic_actions(self, explores: bool) -> np.ndarray:
+        if type(online := self._online(explores)) is not FlatNetwork:
+            self._policy(explores).set_training_mode(False)
+        randomized = self._randomized_values(explores)
         if self.episode_indices is None:
             self.episode_indices = randomized.draw_indices(self.n_envs)
         outputs = online.predict(online.encode(self._last_obs))
@@ -170,7 +183,9 @@ class BonusDQN(BonusOffPolicy, DQN):
     def _on_step(self) -> None:
         self._n_calls += 1
         if self.target_update_unit == "step" and self._n_calls % self._calls_between_target_updates() == 0:
-            self._update_target()
+            for explores in (False,) if self._turns is None else (False, True):
+                if self._turns is None or self._steps_since_target[explores]:
+                    self._update_target(explores)
         self.exploration_rate = rate = self.exploration_schedule(self._current_progress_remaining)
         if self._logger.name_to_value.get("rollout/exploration_rate") != rate:
             self._logger.record("rollout/exploration_rate", rate)
@@ -178,51 +193,56 @@ class BonusDQN(BonusOffPolicy, DQN):
     def _calls_between_target_updates(self) -> int:
         return self.target_update_interval // self.n_envs or 1
 
-    def _update_target(self) -> None:
+    def _update_target(self, explores: bool) -> None:
         self.sampler.drop_batches()
-        online = self._networks.online(self.q_net, self.policy.optimizer, to_train=False)
-        polyak_average(self._networks.target(self.q_net_target).weights, online.weights, self.tau)
+        self._steps_since_target[explores] = 0
+        polyak_average(self._target(explores).weights, self._online(explores).weights, self.tau)
         if self.batch_norm_stats:
-            polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
+            owner = self._owner(explores)
+            copy_batch_norm_stats(owner.q_net, owner.q_net_target)
 
-    def _batches_to_prepare(self, steps_left: int, gradient_steps: int, calls: int) -> int:
+    def _batches_to_prepare(self, explores: bool, steps_left: int, gradient_steps: int, calls: int) -> int:
         """Targets can be worked out ahead only until the network that gives them moves."""
         if self.double_q:
             return 1
         if self.target_update_unit == "gradient_step":
-            return min(steps_left, self.target_update_interval - self._n_updates % self.target_update_interval)
-        if calls == 1 or type(self._networks.target(self.q_net_target)) is not FlatNetwork:  # which has no fingerprint
+            return min(steps_left, self._gradient_steps_until_target(explores))
+        if calls == 1 or type(self._target(explores)) is not FlatNetwork:  # which has no fingerprint
             return steps_left
         interval, frequency = self._calls_between_target_updates(), self.train_freq[0]  # type: ignore[index]
         until_target_moves = math.ceil((interval - self._n_calls % interval) / frequency)
-        return super()._batches_to_prepare(steps_left, gradient_steps, min(calls, until_target_moves))
+        return super()._batches_to_prepare(explores, steps_left, gradient_steps, min(calls, until_target_moves))
 
-    def _cut_batches(self, sample: ScoredSample, count: int) -> list[DQNBatch]:
-        (rows, rewards, size_of_sum, error_limits), online = sample, self._networks.latest_online
+    def _gradient_steps_until_target(self, explores: bool) -> int:
+        steps = self._n_updates if self._turns is None else self._steps_since_target[explores]
+        return self.target_update_interval - steps % self.target_update_interval
+
+    def _cut_batches(self, explores: bool, sample: ScoredSample, count: int) -> list[DQNBatch]:
+        (rows, rewards, size_of_sum, error_limits), online = sample, self._networks[explores].latest_online
         actions = rows.actions.astype(np.intp, copy=False).ravel()
         targets = dqn_targets(
             rows,
             (rewards.task + rewards.intrinsic) / size_of_sum,
-            self._networks.target(self.q_net_target),
+            self._target(explores),
             online if self.double_q else None,
-            self._randomized_values() if self.deep_exploration else None,
+            self._randomized_values(explores) if self.deep_exploration else None,
         )
         limits = repeat(None) if error_limits is None else cut_rows(error_limits / np.float32(size_of_sum), count)
         columns = online.encode(rows.observations), actions, targets
         return list(map(DQNBatch, *(cut_rows(column, count) for column in columns), limits))
 
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Take gradient steps on batches from replay."""
-        online = self._networks.online(self.q_net, self.policy.optimizer)
+    def _train_player(self, explores: bool, gradient_steps: int, batch_size: int) -> None:
+        policy, online = self._policy(explores), self._online(explores, to_train=True)
         if type(online) is not FlatNetwork:  # whose layers are the same in either mode
-            self.policy.set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
-        conditions, loss_sum = (online, self.double_q, self._networks.target_fingerprint()), 0.0
+            policy.set_training_mode(True)
+        self._update_learning_rate(policy.optimizer)
+        conditions, loss_sum = (online, self.double_q, self._networks[explores].target_fingerprint()), 0.0
         for steps_left in range(gradient_steps, 0, -1):
-            batch = self._next_batch(batch_size, steps_left, gradient_steps, conditions)
+            batch = self._next_batch(explores, batch_size, steps_left, gradient_steps, conditions)
             loss_sum += update_dqn(online, batch, self.loss == "huber", self.max_grad_norm)
+            is_due = self.target_update_unit == "gradient_step" and self._gradient_steps_until_target(explores) == 1
             self._n_updates += 1
-            if self.target_update_unit == "gradient_step" and self._n_updates % self.target_update_interval == 0:
-                self._update_target()
-        self._logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self._logger.record("train/loss", loss_sum / max(gradient_steps, 1))
+            self._steps_since_target[explores] += 1
+            if is_due:
+                self._update_target(explores)
+        self._logger.record("explorer/loss" if explores else "train/loss", loss_sum / max(gradient_steps, 1))

@@ -3,6 +3,7 @@
 import io
 import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +15,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing, open_safely
+from sb3_explore.algorithms.base import does_nothing, open_safely
+from sb3_explore.algorithms.explorer import WithExplorer
+from sb3_explore.algorithms.turns import STUCK_SHARE
 from sb3_explore.attach.reward import Rewards, Weighting
 from sb3_explore.attach.scale import clipped, standard_deviation
 from sb3_explore.experience.recorder import observation_normalizer
@@ -30,7 +33,7 @@ _STEPS_BETWEEN_LOOKS = 256
 class ScoredSample(NamedTuple):
     """Rows of replay, with both streams of rewards.
 
-    :param size_of_sum: what the sum of the streams is divided by, so that it keeps its size as the weight falls
+    :param size_of_sum: what the sum of the streams is divided by, so that it has the size of the task's rewards
     :param error_limits: bounds the TD error of each row whose reward is an outlier; None if there is no such row
     """
 
@@ -40,7 +43,7 @@ class ScoredSample(NamedTuple):
     error_limits: np.ndarray | None
 
 
-class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
+class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
     """A mixin that goes before one of SB3's off-policy algorithms."""
 
     replay_buffer: ReplayBuffer
@@ -49,6 +52,11 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
     _sampler: Sampler | None = None
     # The steps at which the inputs were last measured, and the bonus was last logged.
     _measured_at = _logged_at = -_STEPS_BETWEEN_LOOKS
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        #: The agent, or the explorer, trains when its entry reaches 1. So both do in the first call.
+        self._training_due = [0.999, 0.999]
 
     def _setup_bonus(self) -> None:
         has_n_steps = self.replay_buffer_kwargs.get("n_steps") == self.n_steps > 1
@@ -64,7 +72,7 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
         end_windows(self.replay_buffer, observations, was_reset)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_sampler", "_measured_at", "_logged_at"]
+        return [*super()._excluded_save_params(), "_sampler", "_measured_at", "_logged_at", "_training_due"]
 
     def learn(self: SelfOffPolicy, total_timesteps: int, *args: Any, **kwargs: Any) -> SelfOffPolicy:
         """Train for ``total_timesteps``. The other arguments are those of the stock algorithm's ``learn``."""
@@ -90,15 +98,20 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
             if self.num_timesteps - self._logged_at >= _STEPS_BETWEEN_LOOKS:
                 self._log_bonus()
         if self.use_sde:
-            self.actor.reset_noise(env.num_envs)
+            self._reset_noise()
         callback.on_rollout_start()
         if (reward := self._recording_reward()) is not None:
             reward.use_replay(replay_buffer)
-        num_collected_steps = num_collected_episodes = 0
+        self._update_players()
+        if (turns := self._turns) is not None:
+            turns.end_long_turns()
+        exploring, num_collected_steps, num_collected_episodes = np.zeros(env.num_envs, bool), 0, 0
         has_callback, continue_training = not does_nothing(callback), True
         while (num_collected_steps if counts_steps else num_collected_episodes) < train_freq.frequency:
             if self.use_sde and self.sde_sample_freq > 0 and num_collected_steps % self.sde_sample_freq == 0:
-                self.actor.reset_noise(env.num_envs)
+                self._reset_noise()
+            if turns is not None:
+                exploring = turns.exploring
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
             new_obs, rewards, dones, infos = env.step(actions)
             self.num_timesteps += env.num_envs
@@ -108,10 +121,11 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
                 continue_training = callback.on_step()
             if reward is not None:
                 reward.record(actions, new_obs, rewards, dones, infos)
+            if continue_training or turns is not None:
+                self._note_step(rewards, dones, infos)
             if not continue_training:
                 self._finish_with_steps()
                 return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
-            self._update_info_buffer(infos, dones)
             self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()
@@ -125,6 +139,26 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
                     self.dump_logs()
         callback.on_rollout_end()
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, True)
+
+    def _reset_noise(self) -> None:
+        for explores in (False,) if self._turns is None else (False, True):
+            self._owner(explores).actor.reset_noise(self.n_envs)
+
+    def _by_player(self, act: Callable[[bool], np.ndarray]) -> np.ndarray:
+        """Return each environment's action by its player. ``act`` takes whether that is the explorer."""
+        if (turns := self._turns) is None:
+            return act(False)
+        actions = act(turns.players[0])
+        if len(turns.players) > 1:
+            actions[turns.acting] = act(True)[turns.acting]
+        return actions
+
+    def _owner(self, explores: bool) -> Any:
+        """Return what has a player's networks under SB3's names, such as ``q_net`` or ``actor``."""
+        return self.explorer if explores else self
+
+    def _policy(self, explores: bool) -> Any:
+        return self.explorer if explores else self.policy
 
     def _end_episode(self, env: int) -> None:
         """For an algorithm that explores in one way for a whole episode."""
@@ -169,13 +203,15 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
             sampler = self._sampler = Sampler(self.replay_buffer, self.distinct_replay)
         return sampler
 
-    def sample_replay(self, size: int, updates_statistics: bool = False) -> ScoredSample:
+    def sample_replay(self, size: int, updates_statistics: bool = False, with_bonus: bool = True) -> ScoredSample:
         """Draw rows from replay, and score them with the bonus as it is now.
 
         :param updates_statistics: first take these rows into the rewards' moments and the automatic scale, as
             training does. Otherwise nothing changes.
+        :param with_bonus: false for the task's rewards alone, as the agent of two policies gets them
         """
         sampler, reward, normalizer = self.sampler, self._sync_reward(), self._vec_normalize_env
+        reward = reward if with_bonus else None
         rows = sampler.draw(size, self.gamma, normalizer, needs_windows=reward is not None)
         discounts, task, error_limits = sampler.centring_discounts(rows.discounts), rows.rewards, None
         is_scaled = self.normalize_reward or (reward is not None and self.bonus_coef is None)
@@ -193,7 +229,8 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
             task, ordinary = self.reward_coef * task, self.reward_coef * ordinary
         if reward is None or rows.windows is None:
             return ScoredSample(rows, Rewards(task, np.zeros(len(task)), 0.0, 0.0), 1.0, error_limits)
-        scores, weighting = reward.score_replay(sampler.buffer, rows.windows), Weighting.of(self, self.bonus_coef)
+        scores = reward.score_replay(sampler.buffer, rows.windows)
+        weighting = Weighting.of(self, self.bonus_coef, is_for_explorer=True)
         if updates_statistics:
             reward.update_scale(ordinary, discounts, scores, weighting)
         rewards = reward.weigh(task, scores, weighting)
@@ -207,29 +244,52 @@ class BonusOffPolicy(BonusAlgorithm, OffPolicyAlgorithm):
         gain = self.reward_coef * self.reward_moments.gain(standard_deviation(self.gamma))
         return np.where(ordinary == rewards, np.inf, gain * np.abs(ordinary)).astype(np.float32)
 
-    def _next_batch(self, batch_size: int, steps_left: int, gradient_steps: int, conditions: Any = None) -> Any:
-        """Return the batch of the next gradient step.
+    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        """Take gradient steps on batches from replay. Two policies both learn from all of it."""
+        for explores, share in enumerate(self._shares_of_training()):
+            self._training_due[explores] += share
+            if self._training_due[explores] >= 1:
+                self._training_due[explores] -= 1
+                self._train_player(bool(explores), gradient_steps, batch_size)
+        self._logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _shares_of_training(self) -> tuple[float, ...]:
+        """Return in what share of the calls of ``train`` each player trains. It is 1 from 3/4 of the steps on."""
+        if self._turns is None:
+            return (1,)
+        return min((1 - self.turns.share) / STUCK_SHARE, 1), min(self.turns.share / STUCK_SHARE, 1)
+
+    def _train_player(self, explores: bool, gradient_steps: int, batch_size: int) -> None:
+        raise NotImplementedError
+
+    def _next_batch(
+        self, explores: bool, batch_size: int, steps_left: int, gradient_steps: int, conditions: Any = None
+    ) -> Any:
+        """Return the batch of a player's next gradient step.
 
         :param steps_left: in this call of ``train``, which takes ``gradient_steps`` in all
         :param conditions: whatever else prepared batches depend on, and a user could change
         """
         conditions = batch_size, self.bonus, self.bonus_coef, self.reward_coef, self.gamma, conditions
-        return self.sampler.next_batch(conditions, self._prepare, batch_size, steps_left, gradient_steps)
+        arguments = explores, batch_size, steps_left, gradient_steps
+        return self.sampler.next_batch(conditions, self._prepare, *arguments, learner=explores)
 
-    def _prepare(self, batch_size: int, steps_left: int, gradient_steps: int) -> list[Any]:
+    def _prepare(self, explores: bool, batch_size: int, steps_left: int, gradient_steps: int) -> list[Any]:
         if self._standardizers and (
             self._n_updates == 0 or self.num_timesteps - self._measured_at >= _STEPS_BETWEEN_LOOKS
         ):
             self._measure_replay()
-        count = self._batches_to_prepare(steps_left, gradient_steps, self._calls_with_fixed_rewards())
+        calls = math.ceil(self._calls_with_fixed_rewards() * self._shares_of_training()[explores]) or 1
+        count = self._batches_to_prepare(explores, steps_left, gradient_steps, calls)
         count = 1 if count == 1 else min(count, self.sampler.most_batches(batch_size))
-        return self._cut_batches(self.sample_replay(count * batch_size, updates_statistics=True), count)
+        sample = self.sample_replay(count * batch_size, True, with_bonus=explores or self._turns is None)
+        return self._cut_batches(explores, sample, count)
 
-    def _batches_to_prepare(self, steps_left: int, gradient_steps: int, calls: int) -> int:
+    def _batches_to_prepare(self, explores: bool, steps_left: int, gradient_steps: int, calls: int) -> int:
         """:param calls: of ``train``, from this one on, whose rows may be drawn and scored now"""
         return steps_left + (calls - 1) * gradient_steps
 
-    def _cut_batches(self, sample: ScoredSample, count: int) -> list[Any]:
+    def _cut_batches(self, explores: bool, sample: ScoredSample, count: int) -> list[Any]:
         """Return the batches of ``count`` gradient steps, as the algorithm's update takes them."""
         raise NotImplementedError
 

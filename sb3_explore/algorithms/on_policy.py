@@ -15,9 +15,11 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_explore.algorithms.base import BonusAlgorithm, does_nothing
+from sb3_explore.algorithms.base import does_nothing
+from sb3_explore.algorithms.explorer import WithExplorer
 from sb3_explore.algorithms.ppo_networks import ActorCritic, Estimates, PPOActor, with_states
 from sb3_explore.algorithms.recurrent import MlpGruPolicy
+from sb3_explore.algorithms.turns import Turn
 from sb3_explore.core import Observations
 from sb3_explore.core.transitions import as_row, join, take
 from sb3_explore.errors import require_finite_rewards
@@ -44,6 +46,15 @@ class RolloutEnds(NamedTuple):
     last: Any
 
 
+class Acted(NamedTuple):
+    """One player's outputs at a step, for all environments, and what turns them into estimates later."""
+
+    explores: bool
+    estimates: Estimates
+    step: int
+    outputs: np.ndarray
+
+
 class StepLocals(dict[str, Any]):
     """A callback's ``locals``. SB3's three tensors cost as much as a step, so they are made when it reads them."""
 
@@ -67,7 +78,7 @@ class StepLocals(dict[str, Any]):
     get, keys, items = Mapping.get, Mapping.keys, Mapping.items  # type: ignore[assignment]
 
 
-class BonusOnPolicy(BonusAlgorithm, OnPolicyAlgorithm):
+class BonusOnPolicy(WithExplorer, OnPolicyAlgorithm):
     """A mixin that goes before one of SB3's on-policy algorithms."""
 
     rollout_buffer: DualRolloutBuffer
@@ -75,16 +86,21 @@ class BonusOnPolicy(BonusAlgorithm, OnPolicyAlgorithm):
     _last_states: np.ndarray | None = None
     _last_obs: Any
     _last_episode_starts: np.ndarray
+    #: The turns that ended in the latest rollout, each with its step.
+    _ended_turns: list[tuple[int, Turn]]
 
-    def _actor(self) -> PPOActor:
+    def _actor(self, explores: bool) -> PPOActor:
         raise NotImplementedError
 
-    def _actor_critic(self) -> ActorCritic:
+    def _actor_critic(self, explores: bool) -> ActorCritic:
         raise NotImplementedError
 
     def _compute_advantages(self, ends: RolloutEnds) -> np.ndarray:
         """Finish the full buffer, whose rewards are still the task's own. Return the values of ``ends.last``."""
         raise NotImplementedError
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_ended_turns"]
 
     def learn(
         self: SelfOnPolicy,
@@ -121,38 +137,45 @@ class BonusOnPolicy(BonusAlgorithm, OnPolicyAlgorithm):
     ) -> bool:
         """Fill the buffer, or return False if a callback stops. Callbacks read these local names, so they are SB3's."""
         self.rollout_buffer = buffer = patches.with_dual_columns(rollout_buffer)
-        self.policy.set_training_mode(False)
+        for policy in self._policies:
+            policy.set_training_mode(False)
         buffer.reset()
         if self.use_sde:
-            self.policy.reset_noise(env.num_envs)
+            self._reset_noise()
         callback.on_rollout_start()
         callback.locals.pop("values", None)  # those at the end of the last rollout
         if (reward := self._recording_reward()) is not None:
             reward.use_rollout(buffer)
         self._start_states()
+        self._update_players()
+        turns, exploring, self._ended_turns = self._turns, np.zeros(env.num_envs, bool), []
         is_box, has_own_add = isinstance(self.action_space, spaces.Box), not buffer.is_stock("add")
-        has_callback, goes_on = not does_nothing(callback), True
-        acted: list[tuple[Estimates, np.ndarray]] = []
+        has_callback, continue_training = not does_nothing(callback), True
+        acted: list[Acted] = []
         finals: dict[tuple[int, int], Observations] = {}
         for n_steps in range(n_rollout_steps):
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
-                self.policy.reset_noise(env.num_envs)
-            actor = self._actor()
-            actions, outputs, states = actor.act(self._last_obs, self._last_states)
+                self._reset_noise()
+            if turns is not None:
+                exploring = turns.exploring
+                write_columns(buffer, n_steps, {"exploring": turns.acting})
+            actions, states = self._act(n_steps, acted)
             clipped_actions = self._within_bounds(actions) if is_box else actions
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
-            acted.append((actor.estimates, outputs))
             if has_callback:
                 callback.update_locals(locals())
-                goes_on = callback.on_step()
+                continue_training = callback.on_step()
             if reward is not None:
                 reward.record(clipped_actions, new_obs, rewards, dones, infos)
-            if not goes_on:
+            if turns is not None:
+                self._ended_turns += [(n_steps, turn) for turn in self._note_step(rewards, dones, infos)]
+            elif continue_training:
+                self._update_info_buffer(infos, dones)
+            if not continue_training:
                 self._finish_with_steps()
                 return False
-            self._update_info_buffer(infos, dones)
-            if True in dones.tolist():
+            if True in dones.tolist():  # several times as quick as any()
                 finals.update(_finals_at_time_limits(n_steps, dones, infos, states))
             if has_own_add:
                 estimates = itemgetter("values", "log_probs")(self._step_tensors(locals()))
@@ -173,10 +196,31 @@ class BonusOnPolicy(BonusAlgorithm, OnPolicyAlgorithm):
         last = with_states(self._last_obs, self._last_states)
         ends = RolloutEnds(tuple(zip(*finals, strict=True)), join(list(finals.values())) if finals else None, last)
         values = th.as_tensor(self._compute_advantages(ends)[:, None], device=self.device)
+        if turns is not None:
+            self._ended_turns += [(n_rollout_steps - 1, turn) for turn in turns.end_long_turns()]
         callback.update_locals(locals())
         callback.on_rollout_end()
         self._finish_with_steps()
         return True
+
+    def _reset_noise(self) -> None:
+        for policy in self._policies:
+            policy.reset_noise(self.n_envs)
+
+    def _act(self, step: int, acted: list[Acted]) -> tuple[np.ndarray, Any]:
+        """Return each environment's action by its player, and a GRU's next states."""
+        results = []
+        for explores in (False,) if self._turns is None else self._turns.players:
+            actor = self._actor(explores)
+            actions, outputs, states = actor.act(self._last_obs, self._last_states)
+            acted.append(Acted(explores, actor.estimates, step, outputs))
+            results.append((actions, states))
+        if len(results) > 1:
+            (agents, agent_states), acting = results[0], self.turns.acting
+            agents[acting] = actions[acting]
+            if states is not None:
+                agent_states[acting] = states[acting]
+        return results[0]
 
     def _start_states(self) -> None:
         """Go on from the last rollout's memory, wherever its episodes go on."""
@@ -196,35 +240,55 @@ class BonusOnPolicy(BonusAlgorithm, OnPolicyAlgorithm):
 
     def _step_tensors(self, step: Mapping[str, Any]) -> dict[str, Any]:
         """Return the tensors that SB3 has at each step, from the other locals of that step."""
-        log_probs, values = step["actor"].estimates(step["outputs"], step["actions"])
-        if values is None:
-            values = self._actor_critic().values(with_states(self._last_obs, self._last_states))
+        latest = [own for own in step["acted"][-2:] if own.step == step["n_steps"]]
+        acting = self._acting(step["n_steps"])
+        each = [own.estimates(own.outputs, step["actions"]) for own in latest]
+        log_probs = np.where(acting, each[-1][0], each[0][0])
+        values = self._values(with_states(self._last_obs, self._last_states), acting)
         arrays = self._last_obs, values[:, None], log_probs
         return {name: obs_as_tensor(array, self.device) for name, array in zip(_ON_DEMAND, arrays, strict=True)}
 
-    def _store_estimates(self, acted: list[tuple[Estimates, np.ndarray]]) -> None:
-        """Fill in the buffer's log-probabilities and values, in one pass unless the actor has been changed."""
-        buffer, start, has_values = self.rollout_buffer, 0, True
-        if self._standardizers and self._n_updates == 0:  # the inputs have only now been measured
-            has_values = False
-        for estimates, steps in groupby(acted, itemgetter(0)):
-            outputs = list(map(itemgetter(1), steps))
-            rows = slice(start, start := start + len(outputs))
-            log_probs, values = estimates(np.concatenate(outputs), buffer.in_order(buffer.actions[rows]))
-            buffer.log_probs[rows] = log_probs.reshape(-1, self.n_envs)
-            if values is None:
-                has_values = False
-            else:
-                buffer.values[rows] = values.reshape(-1, self.n_envs)
-        if not has_values:
-            buffer.values[:] = self._over_rollout(self._actor_critic().values)
+    def _acting(self, index: Any) -> np.ndarray:
+        """Tell where the explorer acted, for an index of the rollout's [steps, environments]."""
+        buffer = self.rollout_buffer
+        return (np.zeros(buffer.rewards.shape, bool) if buffer.exploring is None else buffer.exploring)[index]
 
-    def _over_rollout(self, critic: Callable[[Any], np.ndarray]) -> np.ndarray:
-        """Return a critic's value of each step in the buffer, as [steps, environments]."""
-        buffer, size = self.rollout_buffer, rows_at_once(self.observation_space)
-        inputs = buffer.in_order(with_states(buffer.observations, buffer.states))
-        parts = [critic(take(inputs, slice(start, start + size))) for start in range(0, buffer.rewards.size, size)]
-        return np.concatenate(parts).reshape(buffer.rewards.shape)
+    def _values(self, inputs: Any, acting: np.ndarray) -> np.ndarray:
+        """Return the task's value of each row, by the critic of the policy that acts there."""
+        if not acting.any():
+            return self._actor_critic(False).values(inputs)
+        values = np.empty(len(acting), np.float32)
+        for explores in (False, True):
+            if len(rows := np.flatnonzero(acting == explores)):
+                values[rows] = self._actor_critic(explores).values(take(inputs, rows))
+        return values
+
+    def _store_estimates(self, acted: list[Acted]) -> None:
+        """Fill in the buffer's log-probabilities and values, in one pass a player unless its actor has been changed."""
+        buffer, acting = self.rollout_buffer, self._acting(...)
+        has_values = not (self._standardizers and self._n_updates == 0)  # the inputs have only now been measured
+        for (explores, estimates), group in groupby(sorted(acted, key=itemgetter(0)), itemgetter(0, 1)):
+            _, _, steps, outputs = map(list, zip(*group, strict=True))
+            log_probs, values = estimates(np.concatenate(outputs), buffer.in_order(buffer.actions[steps]))
+            is_own, has_values = acting[steps] == explores, has_values and values is not None
+            for column, own in (buffer.log_probs, log_probs), (buffer.values, values):
+                if own is not None:
+                    column[steps] = np.where(is_own, own.reshape(is_own.shape), column[steps])
+        if not has_values:
+            buffer.values[:] = self._over_rollout(self._values, acting)
+
+    def _over_rollout(self, critic: Callable[..., np.ndarray], *columns: np.ndarray) -> np.ndarray:
+        """Return a critic's value of each step in the buffer, as [steps, environments].
+
+        :param columns: further arguments of the critic, in that shape too
+        """
+        buffer = self.rollout_buffer
+        inputs = buffer.in_order((with_states(buffer.observations, buffer.states), *columns))
+        return self._in_parts(critic, buffer.rewards.size, *inputs).reshape(buffer.rewards.shape)
+
+    def _in_parts(self, critic: Callable[..., np.ndarray], rows: int, *inputs: Any) -> np.ndarray:
+        size = rows_at_once(self.observation_space)
+        return np.concatenate([critic(*take(inputs, slice(start, start + size))) for start in range(0, rows, size)])
 
 
 def _finals_at_time_limits(

@@ -1,10 +1,8 @@
 """PPO with a second critic for the bonus."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from copy import deepcopy
-from dataclasses import asdict, dataclass, field
-from statistics import fmean
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,38 +11,51 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import FloatSchedule, explained_variance, update_learning_rate
-from torch import nn
 
-from sb3_explore.algorithms.base import WithBonusCritic, decoded, encoded
+from sb3_explore.algorithms.base import WithBonusCritic
+from sb3_explore.algorithms.imitation import (
+    BetterEpisodes,
+    Episode,
+    as_agents_rows,
+    imitate,
+    imitation_weights,
+    teaches_nothing,
+)
 from sb3_explore.algorithms.on_policy import BonusOnPolicy, RolloutEnds
 from sb3_explore.algorithms.policies import BonusCritic
 from sb3_explore.algorithms.ppo_networks import ActorCritic, PPOActor, PPONetworks, parameters_by_network
 from sb3_explore.algorithms.ppo_update import (
     ActionUnits,
+    Minibatch,
     PPOMetrics,
     PPOSettings,
+    Rows,
     approx_kl,
     minibatches,
+    rows_by_env,
+    shuffled_rows,
     summarize_epochs,
     update_ppo,
 )
 from sb3_explore.algorithms.recurrent import CnnGruPolicy, MlpGruPolicy, MultiInputGruPolicy
 from sb3_explore.attach.reward import BonusCoef, IntrinsicReward, Rewards, Weighting
-from sb3_explore.attach.scale import RecentRewards, RewardMoments, standard_deviation
+from sb3_explore.attach.scale import RecentRewards, standard_deviation
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.core import migrations
 from sb3_explore.core.bonus import derive_seed
+from sb3_explore.core.transitions import join, take
 from sb3_explore.errors import check_bool, check_number
 from sb3_explore.experience import patches
 from sb3_explore.experience.columns import write_columns
+from sb3_explore.features.spaces import batches_at_once
 from sb3_explore.formulas.returns import discounted_sum
 from sb3_explore.networks.modules import own_random_stream, rescale
-
-_EPISODES_TO_JUDGE = 20
 
 
 class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
     """PPO on the summed advantage of the task and of the bonus, each from its own critic.
+
+    With no ``bonus_coef``, that policy is ``explorer``, and ``policy`` is an agent that learns from the task alone.
 
     Every keyword of :class:`~stable_baselines3.PPO` works too. ``max_grad_norm`` clips each network on its own, so
     that a critic's large gradient cannot starve the actor. ``"MlpGruPolicy"``, ``"CnnGruPolicy"`` and
@@ -53,7 +64,7 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
     :param policy: a policy's class or name, such as ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``
     :param env: an environment or its id, a ``VecEnv``, a Gymnasium vector environment or an envpool pool
     :param bonus: a bonus, or its class, name or import path; None is the control
-    :param bonus_coef: multiplies the score: a number or a schedule; chosen automatically if left out
+    :param bonus_coef: multiplies the score: a number or a schedule; if left out, two policies share the steps
     :param reward_coef: multiplies the task's reward; 0 is pure exploration
     :param bonus_kwargs: keywords for a bonus given by class or name
     :param normalize_reward: standardise the task's rewards; if left out, only under an automatic ``bonus_coef``
@@ -109,8 +120,11 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
                 check_number(name, getattr(self, name), 0, 1)
         check_bool("normalize_actions", self.normalize_actions)
         super()._setup_model()
-        self._networks, self._recent_rewards = PPONetworks(), RecentRewards()
-        self._fallback = Fallback(**decoded(vars(self).pop("fallback_state", None)) or {})
+        self._networks, self._recent_rewards = (PPONetworks(), PPONetworks()), RecentRewards()
+        #: The steps of the agent, and of the explorer, that are still too few for an update.
+        self._waiting: tuple[list[Rows], list[Rows]] = [], []
+        self._better_episodes = BetterEpisodes()
+        migrations.drop_fallback(vars(self))
         self._learning_rates()
         self._setup_bonus_critic()
 
@@ -119,35 +133,48 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         if self.normalize_actions and (units := ActionUnits.of(self.policy)) is not None:
             units.stretch_policy()
 
+    def _start_episodes(self, was_reset: bool) -> None:
+        super()._start_episodes(was_reset)
+        if was_reset or not self.rollout_buffer.full:  # the steps of a rollout that was stopped are lost
+            self._better_episodes.running.clear()
+
     def _update_bonus_critic(self, has_own_extractor: bool = False) -> BonusCritic | None:
         if self.bonus is None:
             return None
         if self.bonus_critic is None or has_own_extractor:
             with own_random_stream(derive_seed(self.seed, stream=1)):
                 self.bonus_critic = BonusCritic(self.policy, has_own_extractor)
-        vars(self.bonus_critic)["policy"] = self.policy  # the user may have assigned another
+        # The user may have assigned another.
+        vars(self.bonus_critic)["policy"] = self.policy if self._turns is None else self.explorer
         return self.bonus_critic
 
-    def _actor(self) -> PPOActor:
-        return self._networks.actor(self.policy)
+    def _player(self, explores: bool) -> tuple[ActorCriticPolicy, BonusCritic | None]:
+        """Return the explorer's policy or the agent's, and the bonus critic if that policy follows the bonus."""
+        follows_bonus = explores or self._turns is None
+        return self.explorer if explores else self.policy, self._update_bonus_critic() if follows_bonus else None
 
-    def _actor_critic(self) -> ActorCritic:
-        return self._networks.actor_critic(self.policy, self._update_bonus_critic())
+    def _actor(self, explores: bool) -> PPOActor:
+        return self._networks[explores].actor(self.explorer if explores else self.policy)
+
+    def _actor_critic(self, explores: bool) -> ActorCritic:
+        return self._networks[explores].actor_critic(*self._player(explores))
 
     def _compute_advantages(self, ends: RolloutEnds) -> np.ndarray:
-        buffer, network, dones = self.rollout_buffer, self._actor_critic(), self._last_episode_starts
+        buffer, dones = self.rollout_buffer, self._last_episode_starts
         discounts = self.gamma * ~(episode_ends := buffer.episode_ends(dones))
         if ends.finals is not None:
             discounts[ends.time_limits] = self.gamma
         rewards = buffer.rewards.copy()
         ordinary = self._recent_rewards.without_outliers(rewards, discounts)
+        if self._turns is not None:
+            write_columns(buffer, slice(None), {"task_rewards": ordinary, "discounts": discounts})
         if self.normalize_reward:
             self._update_units(ordinary, discounts)
-            rewards, ordinary = (self.reward_moments.standardize(x, discounts, self.gamma) for x in (rewards, ordinary))
+        rewards, ordinary = self._standardized(rewards, discounts), self._standardized(ordinary, discounts)
         buffer.rewards[:] = self.reward_coef * rewards
         if ends.finals is not None:
-            buffer.rewards[ends.time_limits] += self.gamma * network.values(ends.finals)
-        last_values, buffer.value_gae_lambda = network.values(ends.last), self.value_gae_lambda
+            buffer.rewards[ends.time_limits] += self.gamma * self._values(ends.finals, self._acting(ends.time_limits))
+        last_values, buffer.value_gae_lambda = self._values(ends.last, self._acting(-1)), self.value_gae_lambda
         buffer.compute_returns_and_advantage(th.as_tensor(last_values[:, None], device=self.device), dones)
         # An outlier may sway the actor, but the critic would chase it.
         if self.normalize_reward and (excess := rewards - ordinary).any():
@@ -155,8 +182,11 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
             buffer.returns -= self.reward_coef * discounted_sum(excess, episode_ends, self.gamma * gae_lambda)
         # A callback may have taken the bonus away, or replaced it.
         if (reward := self.intrinsic_reward) is not None and reward.bonus is self.bonus and reward.recorder is not None:
-            self._add_bonus_advantages(reward, network, ends, self.reward_coef * ordinary, discounts)
+            self._add_bonus_advantages(reward, ends, self.reward_coef * ordinary, discounts)
         return last_values
+
+    def _standardized(self, rewards: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+        return self.reward_moments.standardize(rewards, discounts, self.gamma) if self.normalize_reward else rewards
 
     def _update_units(self, rewards: np.ndarray, discounts: np.ndarray) -> None:
         """Take a rollout into the rewards' moments. The critic changes units with them, as in PopArt."""
@@ -165,29 +195,36 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         moments.update(rewards, 1 - discounts)
         gain = moments.gain(deviation) if gain_before else 0.0
         factor, shift = gain / (gain_before or 1), self.reward_coef * gain * (value_before - moments.value)
+        if self.explorer is not None:
+            rescale(self.explorer.value_net, factor, shift)
         if rescale(self.policy.value_net, factor, shift):
             self.rollout_buffer.values[:] = factor * self.rollout_buffer.values + shift
 
     def _add_bonus_advantages(
-        self, reward: IntrinsicReward, network: ActorCritic, ends: RolloutEnds, task: np.ndarray, discounts: np.ndarray
+        self, reward: IntrinsicReward, ends: RolloutEnds, task: np.ndarray, discounts: np.ndarray
     ) -> None:
         """Run GAE on the intrinsic rewards with their own critic and discount, and add it to the task's."""
         buffer, gamma = self.rollout_buffer, self.gamma if self.bonus_gamma is None else self.bonus_gamma
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)  # as SB3 is about to
         scores = reward.score_rollout()
-        weighting = Weighting.of(self, self.bonus_coef, return_gamma=gamma if self.normalize_bonus else None)
+        weighting = Weighting.of(
+            self, self.bonus_coef, is_for_explorer=True, return_gamma=gamma if self.normalize_bonus else None
+        )
         reward.update_scale(task, discounts, scores, weighting)
         rewards = reward.weigh(task, scores, weighting)
 
+        network, follows = self._actor_critic(self._turns is not None), self._acting(...) | (self._turns is None)
         values = self._over_rollout(network.bonus_values)
         next_values = np.vstack([values[1:], network.bonus_values(ends.last)])
         episode_ends = buffer.episode_ends(self._last_episode_starts) & self.episodic_bonus
         next_values[episode_ends] = 0
         if ends.finals is not None and self.episodic_bonus:
             next_values[ends.time_limits] = network.bonus_values(ends.finals)
+        episode_ends[:-1] |= ~follows[1:]  # what the agent does next is no credit to the explorer
         advantages, returns = buffer.estimate(rewards.bonus, values, next_values, episode_ends, gamma)
-        if self.bonus_coef is None:
-            advantages = reward.scale.weigh_advantages(buffer.advantages, advantages)
+        advantages *= follows
+        if self.bonus_coef is None and follows.any():
+            advantages[follows] = reward.scale.weigh_advantages(buffer.advantages[follows], advantages[follows])
 
         reward.report(scores, Rewards(buffer.advantages.copy(), advantages, 1.0, rewards.coef), weighting)
         reward.log(self.logger)
@@ -203,49 +240,102 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         return {name: check_number(name, rate(progress) if callable(rate) else rate, 0) for name, rate in rates.items()}
 
     def train(self) -> None:
-        """SB3's ``PPO.train``, with the bonus critic's loss added."""
-        automatic = self.intrinsic_reward if self.bonus_coef is None else None
-        weight = 0.0 if automatic is None else automatic.weight
-        if automatic is not None:
-            episodes = self.ep_info_buffer if automatic.scale.task.deviation else None
-            if self._fallback.restores_best(self.policy, self.reward_moments, episodes or (), bonus_leads=weight > 1):
-                return  # the rollout is another policy's
-        critic, rates, progress = self._update_bonus_critic(), self._learning_rates(), self._current_progress_remaining
-        self.policy.set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
+        """SB3's ``PPO.train``, with the bonus critic's loss added. Of two policies, each learns from its own steps."""
+        buffer = patches.with_dual_columns(self.rollout_buffer)
+        if self._turns is None or buffer.exploring is None:
+            size = self.batch_size * batches_at_once(buffer.observation_space, self.batch_size)
+            self._train_player(False, lambda: shuffled_rows(buffer, size), self.batch_size)
+        else:
+            self._train_both(rows_by_env(buffer), buffer.exploring)
+        for name, value in (self._learning_rates() | self._fit_metrics()).items():
+            self.logger.record(f"train/{name}", value)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _train_both(self, rollout: Rows, exploring: np.ndarray) -> None:
+        self._better_episodes.add_rollout(rollout, self.n_envs, self._ended_turns, self.turns.latest)
+        self._ended_turns = []
+        for explores, waiting in zip((False, True), self._waiting, strict=True):
+            if len(own := np.flatnonzero(explores == exploring.T)):
+                waiting.append(take(rollout, own))
+            # An update on a few steps would be mostly noise. They keep, since their policy stands still meanwhile.
+            if 2 * sum(len(part["actions"]) for part in waiting) >= exploring.size:
+                self._train_on(explores, join(waiting))
+                waiting.clear()
+
+    def _train_on(self, explores: bool, rows: Rows) -> None:
+        """Update one of two policies. The agent then imitates, and does only that if its own steps teach nothing."""
+        count, only_imitates = len(rows["actions"]), not explores and teaches_nothing(rows, self.turns.latest)
+        size = math.ceil(count / max(round(count / self.batch_size), 1))  # so that no minibatch is a few rows
+        if only_imitates:
+            rows["advantages"][:] = 0
+        self._train_player(explores, lambda: [take(rows, np.random.permutation(count))], size, not only_imitates)
+        if not explores:
+            self._imitate(self._better_episodes.use(self.turns.latest, only_fresh=not only_imitates))
+
+    def _imitate(self, episodes: list[Episode]) -> None:
+        self.logger.record("train/imitated_episodes", len(episodes))
+        if not episodes:
+            return
+        rows, network = as_agents_rows(episodes, self._actor(False)), self._actor_critic(False)
+        rewards = self.reward_coef * self._standardized(rows["task_rewards"], rows["discounts"])
+        values = self._in_parts(network.values, len(rewards), rows["inputs"])
+        if (weights := imitation_weights(rewards, rows["discounts"], rows["ends"], values, self.gamma)).any():
+            with self._in_action_units(self.policy) as units:
+                imitate(network, rows, weights, self.max_grad_norm, units)
+
+    @contextmanager
+    def _in_action_units(self, policy: ActorCriticPolicy) -> Iterator[ActionUnits | None]:
+        units = ActionUnits.of(policy) if self.normalize_actions else None
+        with nullcontext() if units is None else units.unit_policy():
+            yield units
+
+    def _train_player(
+        self, explores: bool, epoch_rows: Callable[[], Iterable[Rows]], batch_size: int, adds_entropy: bool = True
+    ) -> None:
+        """:param epoch_rows: gives the rows of one epoch, shuffled anew"""
+        (policy, critic), rates = self._player(explores), self._learning_rates()
+        progress, reward = self._current_progress_remaining, self.intrinsic_reward
+        weight = reward.weight if critic is not None and reward is not None and self.bonus_coef is None else 0
+        policy.set_training_mode(True)
+        self._update_learning_rate(policy.optimizer)
         if critic is not None:
-            policy_rate = self.policy.optimizer.param_groups[0]["lr"]
+            policy_rate = policy.optimizer.param_groups[0]["lr"]
             update_learning_rate(critic.train().optimizer, rates.get("bonus_value_learning_rate", policy_rate))
         settings = PPOSettings(
             clip_range=FloatSchedule(self.clip_range)(progress),
             clip_range_vf=None if self.clip_range_vf is None else FloatSchedule(self.clip_range_vf)(progress),
-            # While the bonus leads, the policy must not settle so far that it cannot follow the task again.
-            ent_coef=FloatSchedule(self.ent_coef)(progress) * (1 + weight),
+            # An explorer must not settle so far that it cannot follow the bonus elsewhere.
+            ent_coef=FloatSchedule(self.ent_coef)(progress) * (1 + weight) if adds_entropy else 0.0,
             vf_coef=self.vf_coef,
             target_kl=self.target_kl,
             max_grad_norm=self.max_grad_norm,
             value_learning_rate=rates.get("value_learning_rate"),
         )
-        units = ActionUnits.of(self.policy) if self.normalize_actions else None
-        with nullcontext() if units is None else units.unit_policy():
-            epochs = self._run_epochs(settings, units)
+        with self._in_action_units(policy) as units:
+            network = self._actor_critic(explores)
+
+            def epoch() -> Iterator[Minibatch]:
+                for rows in epoch_rows():
+                    yield from minibatches(rows, network, batch_size, self.normalize_advantage, units)
+
+            epochs = self._run_epochs(network, epoch, settings)
         if critic is not None:
             critic.eval()
-        for name, value in (rates | summarize_epochs(epochs, settings) | self._fit_metrics()).items():
-            self.logger.record(f"train/{name}", value)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, value in summarize_epochs(epochs, settings).items():
+            self.logger.record(f"{'explorer' if explores else 'train'}/{name}", value)
 
-    def _run_epochs(self, settings: PPOSettings, units: ActionUnits | None) -> list[list[PPOMetrics]]:
-        network, buffer = self._actor_critic(), patches.with_dual_columns(self.rollout_buffer)
+    def _run_epochs(
+        self, network: ActorCritic, epoch: Callable[[], Iterator[Minibatch]], settings: PPOSettings
+    ) -> list[list[PPOMetrics]]:
         epochs: list[list[PPOMetrics]] = []
-        for epoch in range(self.n_epochs):
+        for index in range(self.n_epochs):
             self._n_updates += 1
             epochs.append([])
-            for batch in minibatches(buffer, network, self.batch_size, self.normalize_advantage, units):
+            for batch in epoch():
                 epochs[-1].append(metrics := update_ppo(network, batch, settings))
                 if metrics.is_past_target_kl:
                     if self.verbose >= 1:
-                        print(f"Early stopping at step {epoch} due to reaching max kl: {approx_kl(metrics.ratios):.2f}")
+                        print(f"Early stopping at step {index} due to reaching max kl: {approx_kl(metrics.ratios):.2f}")
                     return epochs
         return epochs
 
@@ -260,11 +350,7 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         return metrics
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_fallback", "_recent_rewards"]
-
-    def _plain_data(self) -> dict[str, Any]:
-        is_kept = self._fallback.mean_return is not None
-        return super()._plain_data() | ({"fallback_state": encoded(vars(self._fallback))} if is_kept else {})
+        return [*super()._excluded_save_params(), "_recent_rewards", "_waiting", "_better_episodes"]
 
     def _critic_for(self, weights: dict[str, Any]) -> BonusCritic | None:
         return self._update_bonus_critic(any(name.startswith("features_extractor.") for name in weights))
@@ -276,36 +362,3 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
             indices = {name: [numbers[p] for p in own] for name, own in parameters_by_network(self.policy).items()}
             params["policy.optimizer"], optimizer = migrations.split_ppo_optimizer(params["policy.optimizer"], indices)
         return {"weights": params.pop("bonus_critic"), "optimizer": optimizer} if "bonus_critic" in params else None
-
-
-@dataclass
-class Fallback:
-    """The best policy while the bonus leads. PPO has no replay, so it can find the goal, tire of it and forget the way.
-
-    :param moments: those of the rewards, in whose units the policy's critic was
-    """
-
-    mean_return: float | None = None
-    weights: dict[str, Any] = field(default_factory=dict)
-    moments: dict[str, Any] = field(default_factory=dict)
-
-    def restores_best(
-        self, policy: nn.Module, moments: RewardMoments, episodes: Sequence[Mapping[str, Any]], bonus_leads: bool
-    ) -> bool:
-        """Keep the policy if it is the best so far. Once the task leads, put the best back, and tell if that was done.
-
-        :param episodes: the latest ones, as SB3's monitor reports them
-        """
-        if len(episodes) < _EPISODES_TO_JUDGE or (not bonus_leads and self.mean_return is None):
-            return False
-        best, latest = self.mean_return, fmean(episode["r"] for episode in list(episodes)[-_EPISODES_TO_JUDGE:])
-        is_worse = best is not None and latest < best
-        if bonus_leads:
-            if not is_worse:
-                self.mean_return, self.weights, self.moments = latest, deepcopy(policy.state_dict()), asdict(moments)
-            return False
-        if is_worse:
-            policy.load_state_dict(self.weights)
-            vars(moments).update(self.moments)
-        self.mean_return, self.weights, self.moments = None, {}, {}
-        return is_worse

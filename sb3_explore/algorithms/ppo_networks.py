@@ -270,9 +270,9 @@ class AutogradActorCritic:
         with th.no_grad():
             return to_numpy(self._critic(self._network.encode(observations))).ravel()
 
-    def encode(self, observations: Observations, actions: th.Tensor) -> list[Any]:
+    def encode(self, observations: Observations, actions: np.ndarray) -> list[Any]:
         is_discrete = isinstance(self._policy.action_space, spaces.Discrete)
-        return [actions.long().flatten() if is_discrete else actions, observations]
+        return [actions.astype(np.int64).ravel() if is_discrete else actions, observations]
 
     def _outputs(self, inputs: Sequence[Any]) -> tuple[th.Tensor, ...]:
         (actions, observations), features = inputs, []

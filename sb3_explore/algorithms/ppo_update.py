@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch as th
@@ -11,10 +11,10 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from sb3_explore.algorithms.ppo_networks import ActorCritic, Outputs, with_states
-from sb3_explore.core.transitions import take
+from sb3_explore.core.transitions import map_arrays, take
 from sb3_explore.errors import UsageError
 from sb3_explore.experience.rollout import DualRolloutBuffer
-from sb3_explore.features.spaces import batches_at_once, finite_bounds
+from sb3_explore.features.spaces import finite_bounds
 from sb3_explore.formulas.losses import clipped_surrogate, value_loss
 from sb3_explore.formulas.returns import normalized_advantages
 
@@ -155,24 +155,43 @@ class ActionUnits:
             for (parameter, factor, _), start, own in zip(self._maps, starts, before, strict=True):
                 parameter.data.sub_(start).mul_(factor).add_(own)
 
-    def unit_actions(self, actions: th.Tensor, log_probs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        return (actions - self.centre) / self.half_width, log_probs + self.half_width.log().sum()
+    def unit_actions(self, actions: np.ndarray) -> np.ndarray:
+        return (actions - self.centre.numpy(force=True)) / self.half_width.numpy(force=True)
+
+    def unit_log_probs(self, log_probs: np.ndarray) -> np.ndarray:
+        return log_probs + self.half_width.log().sum().item()
+
+
+#: Steps by column: ``inputs``, ``actions``, ``log_probs``, ``advantages``, ``values``, ``returns`` and any named ones.
+Rows: TypeAlias = dict[str, Any]
+
+
+def shuffled_rows(buffer: DualRolloutBuffer, size: int | None, *columns: str) -> Iterator[Rows]:
+    """Yield what the buffer's own ``get`` does, with these named columns."""
+    for data in buffer.get(size):
+        tensors = data.actions, data.old_log_prob, data.advantages, data.old_values, data.returns
+        names = "actions", "log_probs", "advantages", "values", "returns"
+        rows = {name: tensor.numpy(force=True) for name, tensor in zip(names, tensors, strict=True)}
+        rows |= buffer.sampled_columns("states", "bonus_returns", *columns)
+        yield rows | {"inputs": with_states(data.observations, rows.pop("states", None))}
+
+
+def rows_by_env(buffer: DualRolloutBuffer) -> Rows:
+    """Return a rollout of two policies as arrays that list one environment after another."""
+    (rows,) = shuffled_rows(buffer, None, "task_rewards", "discounts")
+    order = buffer.sampled_indices.argsort()
+    return map_arrays(lambda x: (x.numpy(force=True) if th.is_tensor(x) else x)[order], rows)
 
 
 def minibatches(
-    buffer: DualRolloutBuffer, network: ActorCritic, size: int, normalizes: bool, units: ActionUnits | None
+    rows: Rows, network: ActorCritic, size: int, normalizes: bool, units: ActionUnits | None
 ) -> Iterator[Minibatch]:
-    """Yield one epoch. One large sample, cut into views, costs less than a sample for each minibatch."""
-    for data in buffer.get(size * batches_at_once(buffer.observation_space, size)):
-        actions, old_log_probs = data.actions, data.old_log_prob
-        if units is not None:
-            actions, old_log_probs = units.unit_actions(actions, old_log_probs)
-        tensors = old_log_probs, data.advantages, data.old_values, data.returns
-        log_probs, advantages, values, returns = (tensor.numpy(force=True) for tensor in tensors)
-        advantages = normalized_advantages(advantages, size) if normalizes else advantages
-        columns = buffer.sampled_columns("states", "bonus_returns")
-        cuts = [slice(start, start + size) for start in range(0, len(returns), size)]
-        encoded = network.encode(with_states(data.observations, columns.get("states")), actions)
-        inputs = zip(*([take(x, rows) for rows in cuts] for x in encoded), strict=True)
-        others = log_probs, advantages, values, returns, columns.get("bonus_returns")
-        yield from map(Minibatch, inputs, *([None if x is None else x[rows] for rows in cuts] for x in others))
+    """Cut rows into views. That costs less than a sample for each minibatch."""
+    actions, log_probs, advantages = rows["actions"], rows["log_probs"], rows["advantages"]
+    if units is not None:
+        actions, log_probs = units.unit_actions(actions), units.unit_log_probs(log_probs)
+    advantages = normalized_advantages(advantages, size) if normalizes else advantages
+    cuts = [slice(start, start + size) for start in range(0, len(actions), size)]
+    inputs = zip(*([take(x, cut) for cut in cuts] for x in network.encode(rows["inputs"], actions)), strict=True)
+    others = log_probs, advantages, rows["values"], rows["returns"], rows.get("bonus_returns")
+    return map(Minibatch, inputs, *([None if x is None else x[cut] for cut in cuts] for x in others))

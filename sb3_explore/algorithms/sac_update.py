@@ -215,7 +215,7 @@ class SACNetworks:
 class SACBatch(NamedTuple):
     """The rows of one gradient step.
 
-    :param bonus_rewards: without their ``weight``; None while the bonus's critic rests
+    :param bonus_rewards: without their ``weight``; None for a policy that does not follow the bonus
     :param size_of_sum: what the actor divides Q + weight·Q_bonus by
     """
 

@@ -10,8 +10,6 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_explore.attach.scale import (
-    FIRST_WEIGHT,
-    FIRST_WEIGHT_IN_TASK_UNITS,
     AutoScale,
     ReturnScale,
     standard_deviation,
@@ -40,26 +38,26 @@ class Weighting(NamedTuple):
     """The learner's settings that weigh its bonus, as they are now.
 
     :param bonus_coef: None for the automatic scale
-    :param steps_left: in this call of ``learn``; None if that is not known, as to a wrapper
+    :param is_for_explorer: whether the policy that gets the bonus may follow it for good, as in our algorithms
     :param standard_gamma: the learner's discount, if it standardises the task's rewards
     :param return_gamma: if set, the scores are divided by the deviation of their sums with this discount
     """
 
     bonus_coef: float | None
-    steps_left: float | None = None
+    is_for_explorer: bool = False
     standard_gamma: float | None = None
     return_gamma: float | None = None
 
     @classmethod
-    def of(cls, model: Any, bonus_coef: BonusCoef, return_gamma: float | None = None) -> "Weighting":
-        # The last rollout can overshoot the budget, which would take a linear schedule below zero.
-        remaining = max(model._current_progress_remaining, 0)
+    def of(
+        cls, model: Any, bonus_coef: BonusCoef, is_for_explorer: bool = False, return_gamma: float | None = None
+    ) -> "Weighting":
         if callable(bonus_coef):
+            # The last rollout can overshoot the budget, which would take a linear schedule below zero.
+            remaining = max(model._current_progress_remaining, 0)
             bonus_coef = check_number("The value of bonus_coef's schedule", bonus_coef(remaining))
-        # From the share, since a run's budget may be in episodes.
-        steps_left = model.num_timesteps * remaining / (1 - remaining) if remaining < 1 else math.inf
         standard_gamma = model.gamma if getattr(model, "normalize_reward", False) else None
-        return cls(bonus_coef, steps_left, standard_gamma, return_gamma)
+        return cls(bonus_coef, is_for_explorer, standard_gamma, return_gamma)
 
 
 class Scores(NamedTuple):
@@ -117,7 +115,6 @@ class IntrinsicReward:
         self.recorder.listeners.clear()
         self.recorder.open(is_shared=True)
         self.recorder.notes = self._notes = None
-        self.scale.is_new_call = True
 
     def stop(self) -> None:
         """Undo whatever recording changed on the environment."""
@@ -195,8 +192,7 @@ class IntrinsicReward:
         """
         if weighting.bonus_coef is None:
             self.scale.see(task, discounts, scores.sums, ones(task.size) if scores.lengths is None else scores.lengths)
-            first_weight = FIRST_WEIGHT_IN_TASK_UNITS if weighting.standard_gamma is None else FIRST_WEIGHT
-            self.scale.advance(self._unscaled_rows, weighting.steps_left, first_weight)
+            self.scale.advance(self._unscaled_rows, weighting.is_for_explorer)
         elif weighting.return_gamma is not None:
             self.return_scale.update(scores.sums.reshape(task.shape), weighting.return_gamma)
         self._unscaled_rows = 0

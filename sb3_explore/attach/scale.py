@@ -11,16 +11,12 @@ import numpy as np
 from sb3_explore.features.moments import Moments
 from sb3_explore.formulas.returns import outlier_limit
 
-#: The bonus's deviation over the task's, until the task gives an informative reward.
-FIRST_WEIGHT = 10.0
-#: The same, for a learner whose values are in the task's units. It is slow to unlearn a large bonus.
-FIRST_WEIGHT_IN_TASK_UNITS = 2.0
-#: The annealing period takes this share of the steps that are left at that reward.
-LAST_SHARE = 0.4
-#: A loop of calls of ``learn`` with fewer steps than this counts as one call, whose end is not known.
-SHORTEST_CALL = 8_192
-#: The steps that are taken to be left where the end is not known.
-ASSUMED_STEPS = 150_000
+#: The bonus's deviation over the task's, for an explorer.
+EXPLORER_WEIGHT = 10.0
+#: The same for a stock algorithm, at first. Its one policy must unlearn the bonus later.
+FIRST_WEIGHT = 2.0
+H = 10_000
+P = 2
 # A bonus fades, so only its recent scores say how large it is.
 _RECENCY_OF_SCORES = 4.0
 LONGEST_HORIZON = 1000
@@ -122,22 +118,14 @@ def clipped(rewards: np.ndarray, limit: float) -> np.ndarray:
 
 @dataclass
 class AutoScale:
-    """Gives the centred bonus ``weight`` times the deviation of the task's rewards, and lowers that weight to zero.
-
-    The weight falls from the task's first informative reward on, over a share of the steps up to the end of ``learn``.
-    """
+    """Gives the centred bonus ``weight`` times the deviation of the task's rewards."""
 
     task: RewardMoments = field(default_factory=RewardMoments)
     scores: RewardMoments = field(default_factory=lambda: RewardMoments(_RECENCY_OF_SCORES))
-    weight: float = FIRST_WEIGHT
-    #: The steps of all calls of ``learn`` together, if the user has said. They then count as one call.
-    total_timesteps: int | None = None
-    #: In steps since the bonus was first attached, as are that first reward and the end.
+    weight: float = EXPLORER_WEIGHT
+    #: Since the bonus was first attached, and up to the first informative reward that the learner trained on.
     steps: int = 0
     start: int = 0
-    end: float = 0.0
-    is_open_ended: bool = False
-    is_new_call: bool = True
 
     def see(self, rewards: np.ndarray, discounts: np.ndarray, scores: np.ndarray, lengths: np.ndarray) -> None:
         """Take in rows that the learner is about to train on.
@@ -149,34 +137,12 @@ class AutoScale:
         self.task.update(rewards, np.maximum(1 - discounts, 1 / LONGEST_HORIZON))  # so that costs are flat at γ = 1 too
         self.scores.update(scores, lengths)
 
-    def advance(self, new_steps: int, steps_left: float | None, first_weight: float = FIRST_WEIGHT) -> None:
-        """Move the weight along its schedule.
-
-        :param steps_left: in this call of ``learn``, if that is known
-        """
-        end = self.steps + new_steps + (steps_left or 0)
-        if self.total_timesteps is not None:
-            end, self.is_open_ended = max(end, self.total_timesteps), False
-        elif steps_left is None:
-            self.is_open_ended = True
-        elif self.is_new_call:
-            self._plan_call(end)
-        self.steps, self.is_new_call = self.steps + new_steps, False
-        self.end = max(end, self.start + ASSUMED_STEPS) if self.is_open_ended else end
-        if not self.task.deviation or math.isinf(self.end):
-            self.weight = first_weight
+    def advance(self, new_steps: int, is_for_explorer: bool) -> None:
+        self.steps += new_steps
+        if is_for_explorer:
+            self.weight = EXPLORER_WEIGHT
         else:
-            length = max(self.end - self.start, 1)
-            left = max(1 - (self.steps - self.start) / (LAST_SHARE * length), 0)
-            self.weight = first_weight * length / max(self.end, 1) * left
-
-    def _plan_call(self, end: float) -> None:
-        is_short = end - self.steps < SHORTEST_CALL
-        if self.is_open_ended:
-            self.is_open_ended = is_short
-        elif 0 < 1.01 * self.end < end:  # further than a call that was stopped had planned to go
-            self.is_open_ended = is_short and self.end < SHORTEST_CALL
-            self.start = self.start if self.is_open_ended else self.steps
+            self.weight = FIRST_WEIGHT * ((self.start + H) / (self.steps + H)) ** P
 
     def weigh_advantages(self, of_task: np.ndarray, of_bonus: np.ndarray) -> np.ndarray:
         """Give the bonus's advantages ``weight`` times the deviation of the task's, where a learner has both."""
@@ -184,7 +150,7 @@ class AutoScale:
         return of_bonus * (self.weight * (task / bonus if self.task.deviation and task and bonus else 1))
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "is_new_call"}
+        return asdict(self)
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "AutoScale":

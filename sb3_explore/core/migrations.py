@@ -161,7 +161,16 @@ def upgrade_standardizer(state: dict[str, Any], prefix: str) -> None:
 
 
 def upgrade_scales(state: dict[str, Any], num_timesteps: int) -> dict[str, Any]:
-    """Fill in what is stored beside a model's bonus. Format 1 had another rule's findings, and counted no steps."""
-    scale = state["scale"] if "task" in state["scale"] else {}
+    """Fill in what is stored beside a model's bonus.
+
+    Format 1 had another rule's findings, and counted no steps. Format 2 also held the end of an annealing period.
+    """
+    stored = state["scale"] if "task" in state["scale"] else {}
+    scale = {name: stored[name] for name in ("task", "scores", "weight", "start") if name in stored}
     no_returns = {"count": 0, "mean": 0.0, "variance": 1.0, "sums": 0.0}
-    return {"return_scale": no_returns} | state | {"scale": scale | {"steps": scale.get("steps") or num_timesteps}}
+    return {"return_scale": no_returns} | state | {"scale": scale | {"steps": stored.get("steps") or num_timesteps}}
+
+
+def drop_fallback(attributes: dict[str, Any]) -> None:
+    """A PPO model of format 2 could hold an earlier policy, to go back to at the end of its annealing period."""
+    attributes.pop("fallback_state", None)

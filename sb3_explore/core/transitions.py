@@ -29,11 +29,7 @@ def take(observations: Observations, rows: Any) -> Observations:
 
 def join(batches: Sequence[Observations]) -> Observations:
     """Concatenate rows, part by part for dicts and tuples."""
-    if isinstance(batches[0], dict):
-        return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
-    if isinstance(batches[0], tuple):
-        return tuple(map(join, zip(*batches, strict=True)))
-    return np.concatenate(batches)
+    return map_arrays(lambda *parts: np.concatenate(parts), *batches)
 
 
 def rows_differ(first: Observations, second: Observations) -> np.ndarray:

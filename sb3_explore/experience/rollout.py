@@ -24,6 +24,10 @@ class DualRolloutBuffer(RolloutBuffer):
     bonus_returns: np.ndarray | None = None
     #: A GRU policy's memory before each step.
     states: np.ndarray | None = None
+    #: If two policies played: where the explorer acted, the task's own rewards, and γ or 0 at a terminal step.
+    exploring: np.ndarray | None = None
+    task_rewards: np.ndarray | None = None
+    discounts: np.ndarray | None = None
 
     #: The λ of both critics' targets, if it is not that of the advantages.
     value_gae_lambda: float | None = None
@@ -85,6 +89,11 @@ class DualRolloutBuffer(RolloutBuffer):
     def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
         self._sampled = batch_inds
         return super()._get_samples(batch_inds, *args, **kwargs)
+
+    @property
+    def sampled_indices(self) -> np.ndarray:
+        """Of the rows that ``get`` gave last: environment·buffer_size + step."""
+        return self._sampled
 
     def sampled_columns(self, *names: str) -> dict[str, np.ndarray]:
         """Return these named columns, if the rollout has them, for the rows that ``get`` gave last."""

@@ -1,7 +1,7 @@
 """Drawing rows from replay, for ``BonusDQN``, ``BonusSAC`` and ``BonusCallback``, with any buffer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -72,12 +72,12 @@ class Sampler:
     def __init__(self, buffer: ReplayBuffer, is_distinct: bool = False) -> None:
         self.buffer, self.is_distinct = buffer, is_distinct
         self._pairs = DistinctPairs(buffer) if is_distinct else None
-        self._ahead: list[Any] = []
-        self._conditions: Any = None
+        #: For each learner, the conditions that its batches were prepared under, and those batches.
+        self._ahead: dict[Hashable, tuple[Any, list[Any]]] = {}
         self._limit, self._limit_row = math.inf, 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_ahead": [], "_conditions": None}  # which hold views of the original's networks
+        return vars(self) | {"_ahead": {}}  # which hold views of the original's networks
 
     def draw(self, size: int, gamma: float, normalizer: VecNormalize | None, needs_windows: bool = True) -> Sample:
         """Return what the buffer's own ``sample`` would give. From any but a plain one, observations are tensors."""
@@ -169,14 +169,20 @@ class Sampler:
             return 0
         return min(_MOST_ROWS_AHEAD, rows // _STORED_OVER_WAITING)
 
-    def next_batch(self, conditions: Any, prepare: Callable[..., list[Batch]], *args: Any) -> Batch:
-        """Return the next prepared batch. If there is none, or its ``conditions`` have changed, ``prepare`` more."""
-        if not self._ahead or conditions != self._conditions:
-            self._ahead, self._conditions = prepare(*args)[::-1], conditions
-        return self._ahead.pop()
+    def next_batch(
+        self, conditions: Any, prepare: Callable[..., list[Batch]], *args: Any, learner: Hashable = None
+    ) -> Batch:
+        """Return the next prepared batch. If there is none, or its ``conditions`` have changed, ``prepare`` more.
+
+        :param learner: tells apart those that draw from this buffer, if there are several
+        """
+        prepared_under, ahead = self._ahead.get(learner, (None, []))
+        if not ahead or conditions != prepared_under:
+            self._ahead[learner] = conditions, (ahead := prepare(*args)[::-1])
+        return ahead.pop()
 
     def drop_batches(self) -> None:
-        self._ahead = []
+        self._ahead = {}
 
 
 def cut_rows(column: Any, count: int) -> Sequence[Any]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import create_mlp
+from stable_baselines3.common.utils import get_parameters_by_name, polyak_update
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
@@ -59,6 +60,11 @@ def polyak_average(targets: list[Any], online: list[Any], tau: float) -> None:
     for target, own in zip(targets, online, strict=True):
         target *= kept
         target += moved * own
+
+
+def copy_batch_norm_stats(online: nn.Module, target: nn.Module) -> None:
+    """They are averages already, so a target network takes them as they are."""
+    polyak_update(get_parameters_by_name(online, ["running_"]), get_parameters_by_name(target, ["running_"]), 1.0)
 
 
 @lru_cache(maxsize=8)

@@ -50,10 +50,7 @@ def from_preset(
         )
     if resolved.init is not None:
         raise UsageError("from_preset makes a new model. For init, use sb3_explore.experiments.train.")
-    model: Any = make_model(resolved)
-    if model.intrinsic_reward is not None and "timesteps" in settings:
-        model.intrinsic_reward.scale.total_timesteps = resolved.timesteps
-    return model
+    return make_model(resolved)
 
 
 def make_model(settings: Settings) -> BaseAlgorithm:

@@ -90,8 +90,6 @@ class Learner:
         kwargs: dict[str, Any] = {}
         if settings.traits.uses_masks:
             kwargs["use_masking"] = self.env.has_attr("action_masks")
-        if (reward := getattr(self._bonus_callback or model, "intrinsic_reward", None)) is not None:
-            reward.scale.total_timesteps = settings.timesteps or 0  # a run anneals once, however often it resumes
         buffer = getattr(model, "replay_buffer", None)
         needs_episode = isinstance(buffer, HerReplayBuffer) and not isinstance(buffer, EarlyHerReplayBuffer)
         her = _RequireAnEpisode() if needs_episode else None
