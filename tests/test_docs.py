@@ -126,6 +126,6 @@ def test_a_plans_runs_are_packed_with_their_episodes_and_can_be_rerun(extra, tmp
     )
     script.run(*plans.comparisons("tiny"), workers=1)
     (run,) = unpack(*study.glob("results/one/*"))
-    assert (run.board.returns, run.figures["evaluated_return"]) == ([-5, -5], -5)
+    assert (run.board.agent.returns, run.figures["evaluated_return"]) == ([-5, -5], -5)
     row = script.rerun(*plans.comparisons("tiny"), seeds=3, workers=1).splitlines()[-1]
     assert row.endswith("| 0 | never → never | -5 → -5 | -5 → -5 | 2 of 2 |")

@@ -55,6 +55,9 @@ def run_train(args: argparse.Namespace) -> None:
     say(
         f"{settings.algorithm} with {settings.exploration} on {settings.env}: {_outcome(settings, summary)}", sys.stdout
     )
+    if episodes := summary["explorer_episodes"]:
+        share = f"{summary['explorer_share']:.0%} of the steps"
+        say(f"The explorer played {episodes:,} of the {summary['episodes']:,} episodes, and {share}.", sys.stdout)
     say(_best_agent(settings, summary), sys.stdout)
     files = sorted(file.name for file in out.iterdir() if not file.name.startswith("."))
     say(f"Files in {out}: {', '.join(files)}", sys.stdout)
@@ -84,13 +87,16 @@ def _best_agent(settings: Any, summary: dict[str, Any]) -> str:
 
 def _outcome(settings: Any, summary: dict[str, Any]) -> str:
     spent = f"{summary['episodes']:,} episodes, {summary['timesteps']:,} steps"
+    solved_at = summary["solved_at_episode"]
     if summary["best_running_average"] is None:
-        return f"{spent}. A running average takes 100 episodes."
+        if solved_at is not None:  # by a shorter window, or by a share of the episodes
+            return f"solved at episode {solved_at:,} ({spent})."
+        return f"{spent}. A running average takes 100 of the agent's episodes."
     best = f"best running average {format_number(summary['best_running_average'])}"
     if settings.target_length is not None:
         best = f"best mean length {summary['best_running_length']:.1f}"
-    if summary["solved_at_episode"] is not None:
-        return f"solved at episode {summary['solved_at_episode']:,} ({spent}, {best})."
+    if solved_at is not None:
+        return f"solved at episode {solved_at:,} ({spent}, {best})."
     target = settings.target_return if settings.target_length is None else settings.target_length
     return f"{spent}, {best}." if target is None else f"not solved ({spent}, {best}, target {target:.12g})."
 

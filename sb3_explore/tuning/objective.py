@@ -50,27 +50,30 @@ _NOT_SEARCHABLE = ("seed", "stop_when_solved", "episodes", "timesteps", *_TARGET
 
 
 def cost(settings: Settings, board: Scoreboard, cells_visited: int, player: Player | None = None) -> float:
-    """Return the episodes (or steps) that the run took to its target.
+    """Return the episodes (or steps) that the run took to its target, those of the explorer included.
 
     A run that fell short costs between one and two budgets, the more the further short. With no target, the cost is
     minus the mean return. Runs that are otherwise alike, as those that never saw a reward are, rank by how many cells
     they visited.
 
-    :param player: shows what the run has learned. Without it, training episodes must do, which count the search too.
+    :param player: shows what the run has learned. Without it, the agent's training episodes must do.
     """
-    if board.solved_at is not None:
-        return min(board.solved_at if settings.episodes else board.timesteps[board.solved_at - 1], settings.budget)
+    if (spent := board.solved_at if settings.episodes else board.solved_at_step) is not None:
+        return min(spent, settings.budget)
     target, tie_breaker = board.target_score, _TIE_BREAKER * cells_visited / (cells_visited + 100)
-    if not len(board):
+    trained = played = -np.inf
+    if board.agent:
+        trained = fmean(board.agent_scores) if target is None or board.best_score is None else board.best_score
+    if player is not None and len(board):  # or an episode may never end
+        played = fmean(played_scores(settings, *player(min(len(board), EVALUATION_EPISODES))))
+    if trained == played == -np.inf:
         return np.inf if target is None else 2 * settings.budget * (1 - tie_breaker)
-    trained = fmean(board.episode_scores) if target is None or board.best_score is None else board.best_score
-    played = None if player is None else fmean(played_scores(settings, *player(min(len(board), EVALUATION_EPISODES))))
     if target is None:
-        mean = trained if played is None else played
+        mean = trained if player is None else played
         return -mean - (abs(mean) or _NEXT_TO_NOTHING) * tie_breaker
-    if played is not None and played >= target:
+    if played >= target:
         return settings.budget * (1 - tie_breaker)
-    gap = max(target - max(trained, -np.inf if played is None else played), 0)
+    gap = max(target - max(trained, played), 0)
     return settings.budget * (1 + gap / (gap + (abs(target) / 4 or 1)) + _TIE_BREAKER - tie_breaker)
 
 
@@ -125,7 +128,7 @@ class _Watch(CoverageCallback):
 
     def report_up_to(self, shares: int) -> None:
         # A mean that reaches back to the first episodes would count the search against those who explore most.
-        is_fair = self._settings.has_target and len(self._board) >= 2 * WINDOW
+        is_fair = self._settings.has_target and len(self._board.agent) >= 2 * WINDOW
         for share in range(self._reported, shares):
             self._reported += 1
             self._report(share, self.cost(), is_fair)

@@ -30,6 +30,11 @@ def episodes(folder):
     return rows(Path(folder) / "episodes.csv")
 
 
+def as_the_agents(stored):
+    """Return rows that name no player as a resumed run writes them."""
+    return [row | {"player": "agent"} for row in stored]
+
+
 def column(folder, name):
     return np.array([float(row[name]) for row in episodes(folder)])
 

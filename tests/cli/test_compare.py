@@ -1,3 +1,4 @@
+import gzip
 import signal
 from pathlib import Path
 
@@ -217,9 +218,21 @@ def test_packed_runs_keep_their_episodes_and_versions_and_plot_reads_them(cli, q
     for run, folder in zip(unpack(Path("packed")), folders, strict=True):
         assert (run.config, run.board) == (folder.read_config(), folder.read_episodes())
         assert (run.versions, run.figures["evaluated_return"]) == (folder.read_summary()["versions"], 1)
+        assert run.board.explorer.numbers
     assert "DQN, tabular: 2 run(s)" in cli("plot", "packed")[1]
     Path("packed/episodes.csv.gz").write_bytes(b"cut")
     assert "damaged" in cli("plot", "packed")[2]
+
+
+def test_packed_episodes_with_no_player_are_the_agents_and_a_bad_one_is_named(tmp_path):
+    (tmp_path / "settings.toml").touch()
+    (tmp_path / "seeds.csv").write_text("seed\n7\n")
+    file, header = tmp_path / "episodes.csv.gz", b"seed,return,length,steps_since_last"
+    file.write_bytes(gzip.compress(header + b"\n7,1.5,4,4\n7,2,3,6\n"))
+    assert unpack(tmp_path)[0].board.episodes == [(1.5, 4, 4, "agent"), (2, 3, 10, "agent")]
+    file.write_bytes(gzip.compress(header + b",player\n7,1.5,4,4,robot\n"))
+    with pytest.raises(UsageError, match="agent or explorer, not 'robot'"):
+        unpack(tmp_path)
 
 
 @pytest.mark.parametrize("unit", [1, 2.5e-8])
@@ -235,7 +248,10 @@ def test_a_costly_search_does_not_count_against_an_equal_final_agent(cli, quick,
 
     pack([PackedRun.of(RunFolder(Path("out", results[0]["folder"])))], Path("packed"))
     (run,) = unpack(Path("packed"))
-    assert (run.board.returns, run.figures["evaluated_return"]) == ([2 * unit] * 3, 2 * unit)
+    assert ([episode.total_reward for episode in run.board.episodes], run.figures["evaluated_return"]) == (
+        [2 * unit] * 3,
+        2 * unit,
+    )
 
 
 def test_runs_that_were_stored_without_an_evaluation_are_played_and_not_trained_again(cli, quick):

@@ -71,7 +71,8 @@ def test_none_numpy_numbers_and_paths_from_python_survive_the_config(tmp_path):
 
 
 def test_a_budget_from_set_goes_on_past_the_target_as_one_from_a_flag_does(cli):
-    cli(*TRAIN, "--episodes", 200, "--target-return", 5, "--stop-when-solved", "--set", "learning_starts=9999")
+    flags = ("--exploration", "none", "--episodes", 200, "--target-return", 5, "--stop-when-solved")
+    cli(*TRAIN, *flags, "--set", "learning_starts=9999")
     assert len(episodes("run")) == 100
     assert cli("train", "--resume", "--out", "run", "--set", "episodes=102")[0] == 0
     assert len(episodes("run")) == 102

@@ -11,7 +11,7 @@ import pytest
 from sb3_explore import BonusDQN
 from sb3_explore.attach.saving import saved_bonus
 from sb3_explore.experiments import evaluate
-from tests.cli.commands import QUICK, ROOT, checkpoint_of, column, episodes, start, summary, wait_for
+from tests.cli.commands import QUICK, ROOT, as_the_agents, checkpoint_of, column, episodes, start, summary, wait_for
 
 ENDLESS = ("train", "--exploration", "tabular", "--episodes", 10**6, "--out", "run", *QUICK)
 
@@ -111,7 +111,7 @@ def test_a_run_folder_of_format_1_opens_whole(cli):
     assert cli("evaluate", "run", "--episodes", 1)[0] == 0
     assert cli("plot", "run")[0] == 0
     assert cli("train", "--resume", "--out", "run", "--episodes", 14)[0] == 0
-    assert episodes("run")[:12] == stored
+    assert episodes("run")[:12] == as_the_agents(stored)
     assert checkpoint_of("run")[0].bonus.counts.total() == 140
 
 
@@ -132,7 +132,7 @@ def test_a_stored_run_evaluates_and_resumes_whole(cli, name, no_figures):
     assert len(evaluate("run", 2)[0]) == 2
 
     assert cli("train", "--resume", "--out", "run", "--episodes", len(stored) + 4)[0] == 0
-    assert episodes("run")[:-4] == stored
+    assert episodes("run")[:-4] == as_the_agents(stored)
     assert summary("run")["best_agent"]["timesteps"] <= summary("run")["timesteps"]
     assert len(evaluate("run", 1)[0]) == 1
     if model.get_vec_normalize_env() is not None:

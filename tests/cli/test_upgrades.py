@@ -13,7 +13,7 @@ from sb3_explore.experiments.settings import resolve_stored
 from sb3_explore.experiments.settings.presets import read_presets
 from sb3_explore.experiments.settings.tables import differences, read_table, without
 from sb3_explore.tuning import Objective
-from tests.cli.commands import ROOT, episodes, rows, summary
+from tests.cli.commands import ROOT, as_the_agents, episodes, rows, summary
 
 FIXTURES = ROOT / "tests" / "fixtures"
 TASK = ("--env", "CartPole-v1")
@@ -87,7 +87,7 @@ def test_a_larger_budget_extends_the_stored_runs_and_new_ones_take_the_same_way(
     upgrade()
     assert cli(*COMPARE, "--timesteps", 2048, "--seeds", 2)[0] == 0
     assert [row["timesteps"] for row in rows("out/results.csv")] == ["2048"] * 4
-    assert episodes(old)[: len(before)] == before
+    assert episodes(old)[: len(before)] == as_the_agents(before)
     assert rows(old / "evaluation.csv") != played
     assert summary(old)["earlier_budgets"] == summary(new)["earlier_budgets"] == [{"timesteps": 1024}]
 

@@ -211,6 +211,22 @@ def test_the_first_nominee_is_from_the_good_stretch_and_copies_are_few(stretch):
     assert copies < 90
 
 
+def test_the_explorers_episodes_neither_nominate_a_copy_nor_cause_one():
+    board = Scoreboard()
+    candidates = Candidates(RunFolder("run"), None, board)
+    for _ in range(50):
+        board.add(0, 1, len(board) + 1, "explorer")
+        candidates.update(len(board), lambda: None)
+    assert candidates.nominate(len(board) + 1) == []
+    for own, explorers in [(0, 9)] * 50 + [(1, -9)] * 50 + [(0, 9)] * 50:
+        board.add(explorers, 1, len(board) + 1, "explorer")
+        board.add(own, 7, len(board) + 1)
+        candidates.update(len(board), lambda: None)
+    first, *_ = candidates.nominate(len(board) + 1)
+    assert 150 < first < 250
+    assert set(candidates.lengths_around(first)) == {7}
+
+
 def test_with_a_target_length_shorter_is_better():
     assert 50 < nominees([9] * 50 + [5] * 50 + [20] * 50, target_length=1)[0][0] < 100
 

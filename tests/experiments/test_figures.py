@@ -15,12 +15,12 @@ from stable_baselines3 import A2C, DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_explore import BonusCallback, BonusWrapper, CountBonus, FigureCallback, Transitions, UsageError
+from sb3_explore import BonusCallback, BonusDQN, BonusWrapper, CountBonus, FigureCallback, Transitions, UsageError
 from sb3_explore.experiments.comparing.curves import find_runs, group_runs, plot_runs
 from sb3_explore.experiments.figures.live import LiveFigure, ReturnFigure
 from sb3_explore.experiments.runs.coverage import Coverage, VisitMap
 from sb3_explore.experiments.runs.folder import RunFolder
-from sb3_explore.experiments.runs.scores import Scoreboard, running_average
+from sb3_explore.experiments.runs.scores import Scoreboard
 
 
 def steps(observations):
@@ -68,7 +68,7 @@ def test_the_callback_saves_as_often_as_it_is_told_and_at_the_end(tmp_path, monk
     assert visits.counts[13:18, 19:21].sum() == 420  # at rest in the valley, not where VecNormalize puts it
     assert [(axes.get_xlabel(), axes.get_ylabel()) for axes in heatmaps.axes[::2]] == [("position", "velocity")] * 2
     dots, average, target = returns.axes[0].lines
-    assert (set(dots.get_ydata()), average.get_xdata()[0], target.get_ydata()[0]) == ({-2}, 100, -110)
+    assert (set(dots.get_ydata()), average.get_xdata()[0], target.get_ydata()[0]) == ({-2}, 1, -110)
 
 
 @pytest.mark.parametrize(("seconds_a_step", "saves"), [(0.001, 1), (0.01, 2), (1, 21)])
@@ -88,19 +88,51 @@ def drawn_returns(*batches):
     board = Scoreboard()
     figure = ReturnFigure(board, Coverage(spaces.Discrete(2)), "", live=False)
     for batch in batches:
-        board.returns += list(batch)
+        for value in batch:
+            board.add(value, 1, 0)
         figure.draw()
     return figure.figure.axes[0]
 
 
 def test_many_episodes_are_drawn_as_few_dots_and_a_rare_one_stays():
-    returns = np.random.default_rng(0).normal(size=200_000)
+    returns = np.random.default_rng(0).normal(size=50_000)
     returns[12_345] = 9
-    dots, average = drawn_returns(*np.split(returns, [50, 130, 100_000])).lines
+    dots, average = drawn_returns(*np.split(returns, [50, 130, 25_000])).lines
     assert len(dots.get_xdata()) <= 20_000
     assert [12_346, 9] in dots.get_xydata().tolist()
     episodes, means = average.get_data()
-    np.testing.assert_allclose(means, running_average(returns)[episodes.astype(int) - 100], atol=1e-9)
+    expected = [returns[max(episode - 100, 0) : episode].mean() for episode in episodes.astype(int)]
+    np.testing.assert_allclose(means, expected, atol=1e-9)
+
+
+def legend_of(figure):
+    (legend,) = figure.legends
+    return [text.get_text() for text in legend.get_texts()]
+
+
+def test_the_explorer_joins_the_figure_and_its_legend_with_its_first_episode():
+    board = Scoreboard(target_return=9)
+    live = ReturnFigure(board, Coverage(spaces.Discrete(2)), "", live=False)
+    board.add(2, 1, 1)
+    live.draw()
+    assert legend_of(live.figure) == ["each episode", "mean of the last 100", "target 9"]
+    legend_before = np.array(live.figure.canvas.buffer_rgba())[-35:]
+    for value, player in [(4, "explorer"), (6, "agent"), (8, "explorer")]:  # the axes stay as they are
+        board.add(value, 1, 1, player)
+        live.draw()
+    lines = {line.get_label(): line.get_xydata().tolist() for line in live.figure.axes[0].lines}
+    assert lines["agent's mean of 100"] == [[1, 2], [3, 4]]
+    assert lines["explorer's mean of 100"] == [[2, 4], [4, 6]]
+    assert sorted(legend_of(live.figure)) == sorted(lines)
+    assert np.any(np.array(live.figure.canvas.buffer_rgba())[-35:] != legend_before)
+
+
+def test_the_callback_tells_the_players_apart_by_itself(tmp_path):
+    callback = FigureCallback(tmp_path, live=False)
+    model = BonusDQN("MlpPolicy", make_vec_env("CartPole-v1", 3), bonus="tabular", learning_starts=10**6, seed=0)
+    model.learn(900, callback)
+    assert callback.scoreboard.agent.returns == [episode["r"] for episode in model.ep_info_buffer]
+    assert "explorer's mean of 100" in legend_of(callback._figures[0].figure)
 
 
 @pytest.mark.parametrize("returns", [[5e-8] * 3, [1e-20, 3e-20], [-5e-8]])
@@ -196,11 +228,29 @@ def test_each_task_has_its_own_panel_and_an_experiment_one_colour(tmp_path, draw
     assert len({line.axes for line in lines}) == 3
 
 
+@pytest.mark.parametrize(("budget", "unit"), [("episodes", 1), ("timesteps", 10)])
+def test_curves_are_the_agents_at_their_place_in_the_whole_run_and_the_explorers_are_dashed(
+    tmp_path, drawn, budget, unit
+):
+    seeds = [[(9, "explorer"), (1, "agent"), (3, "agent"), (5, "explorer")], [(9, "explorer")] * 4]
+    for seed, played in enumerate(seeds):
+        write_run(tmp_path / str(seed), [], seed=seed, **{budget: 4 * unit})
+        rows = [f"{number},{value},10,{10 * number},{player}\n" for number, (value, player) in enumerate(played, 1)]
+        (tmp_path / f"{seed}/episodes.csv").write_text("".join(["episode,return,length,timesteps,player\n", *rows]))
+    plot_runs([tmp_path], tmp_path / "all.png")
+    lines = {line.get_label(): line for line in drawn[0].axes[0].lines}
+    agent, explorer = lines["DQN, rnd"], lines["explorer"]
+    assert agent.get_xydata().tolist() == [[2 * unit, 1], [3 * unit, 2], [4 * unit, 2]]
+    assert explorer.get_xydata().tolist() == [[unit, 9], [4 * unit, 8]]
+    assert (explorer.get_color(), explorer.is_dashed()) == (agent.get_color(), True)
+    assert legend_of(drawn[0]) == ["DQN, rnd", "explorer", "target"]
+
+
 def test_the_start_of_a_run_is_not_another_seed(tmp_path):
     for name, returns in {"short": [1], "long": [1, 2], "unlike": [3]}.items():
         write_run(tmp_path / name, returns, algorithm="PPO", exploration="none", seed=0, episodes=len(returns))
     (experiment,) = group_runs(find_runs([tmp_path]))
-    assert [board.returns for board in experiment.boards] == [[1, 2], [3]]
+    assert [board.agent.returns for board in experiment.boards] == [[1, 2], [3]]
 
 
 def test_runs_are_grouped_by_experiment_with_a_band_over_seeds(tmp_path, drawn):
@@ -245,7 +295,18 @@ def test_episodes_read_alike_after_a_spreadsheet_saved_them(tmp_path):
     write_run(tmp_path / "run", [])
     folder = RunFolder(tmp_path / "run")
     folder.episodes.write_bytes('Episode, Return ,length,timesteps\r\n\r\n1,"-5.5",5,5\r\n,,,\r\n'.encode("utf-8-sig"))
-    assert folder.read_episodes().returns == [-5.5]
+    assert folder.read_episodes().agent.returns == [-5.5]
     folder.episodes.write_text("episode,return,length,timesteps\n1,-5,5,5,5\n")
     with pytest.raises(UsageError, match="Line 2"):
         folder.read_episodes()
+
+
+def test_a_player_reads_in_any_case_and_spacing_and_a_bad_one_is_named(tmp_path):
+    write_run(tmp_path / "run", [])
+    folder, header = RunFolder(tmp_path / "run"), "episode,return,length,timesteps, PLAYER \n"
+    folder.episodes.write_text(f"{header}1,-5,5,5, Explorer \n2,-3,3,8,AGENT\n")
+    assert folder.read_episodes().episodes == [(-5, 5, 5, "explorer"), (-3, 3, 8, "agent")]
+    for end, named in [(",robot", "'robot'"), (",", "''"), ("", "''")]:
+        folder.episodes.write_text(f"{header}1,-5,5,5{end}\n")
+        with pytest.raises(UsageError, match=f"Line 2 .* agent or explorer as its player, not {named}"):
+            folder.read_episodes()

@@ -50,6 +50,25 @@ def test_cost_with_no_target_a_length_target_and_a_budget_of_steps():
     assert cost(settings, board, 1) == 2000
 
 
+def test_the_explorers_episodes_are_paid_for_and_earn_nothing():
+    def cost_with(agents_return, **budget):
+        board = Scoreboard(-110)
+        for value, player in [(-1, "explorer"), (agents_return, "agent")] * 120:
+            board.add(value, 5, 5 * (len(board) + 1), player)
+        return cost(Settings.resolve(budget), board, 0)
+
+    assert (cost_with(-100, episodes=240), cost_with(-100, timesteps=1200)) == (200, 1000)
+    assert cost_with(-137.5, episodes=240) == pytest.approx(240 * 1.5)
+
+
+@pytest.mark.parametrize(("target", "unplayed", "played"), [(4, 20, 15), (None, float("inf"), -3)])
+def test_an_agent_with_no_episodes_is_judged_by_playing_alone(target, unplayed, played):
+    settings, board = Settings.resolve(episodes=10, target_return=target or "none"), Scoreboard(target)
+    board.add(99, 5, 5, "explorer")
+    assert cost(settings, board, 0) == unplayed
+    assert cost(settings, board, 0, lambda _: ([3], [5])) == pytest.approx(played)
+
+
 def test_a_users_own_study_in_either_direction():
     space = {"default_search": False, "search": {"exploration_final_eps": [0.5]}}
     objective = Objective(**QUICK, **space, seeds=2)
@@ -74,10 +93,13 @@ def test_a_pruner_stops_a_trial_before_its_later_seeds():
     assert list(study.trials[0].intermediate_values) == [0, 1, 2, 3]
 
 
-def test_a_long_run_is_pruned_before_its_end():
+@pytest.mark.parametrize(("exploration", "reports"), [("none", 3), ("tabular", 4)])
+def test_a_run_is_pruned_before_its_end_once_the_agent_has_200_episodes(exploration, reports):
     study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=0, n_warmup_steps=2))
-    study.optimize(Objective(env=COUNTED, episodes=300, target_return=9, learning_starts=1e9, seeds=1), n_trials=1)
-    assert list(study.trials[0].intermediate_values) == [0, 1, 2]
+    task = {"env": COUNTED, "episodes": 300, "target_return": 9, "learning_starts": 1e9}
+    # The agent's return never changes, so an explorer plays most of the episodes.
+    study.optimize(Objective(task, exploration=exploration, default_search=False, search={"tau": [1]}, seeds=1), 1)
+    assert list(study.trials[0].intermediate_values) == list(range(reports))
 
 
 @pytest.mark.parametrize("unit", [1, 2.5e-8])

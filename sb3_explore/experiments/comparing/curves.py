@@ -71,8 +71,8 @@ def _read_curves(task: str, label: str, runs: Sequence[Run]) -> Curves:
     seeds, boards = [run.read_config().get("seed") for run in runs], [run.read_episodes() for run in runs]
     kept: list[int] = []
     for index in sorted(range(len(runs)), key=lambda index: len(boards[index]), reverse=True):
-        starts = [boards[other].returns[: len(boards[index])] for other in kept if seeds[other] == seeds[index]]
-        if boards[index].returns not in starts:
+        starts = [boards[other].episodes[: len(boards[index])] for other in kept if seeds[other] == seeds[index]]
+        if boards[index].episodes not in starts:
             kept.append(index)
     kept.sort()
     by_steps = any("timesteps" in run.read_config() for run in runs)

@@ -16,7 +16,7 @@ from typing import Any
 
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.runs.folder import RunFolder
-from sb3_explore.experiments.runs.scores import Scoreboard, make_board
+from sb3_explore.experiments.runs.scores import AGENT, Scoreboard, make_board
 from sb3_explore.experiments.settings.tables import Table, read_table, read_text, without, write_table
 from sb3_explore.files import replacing
 
@@ -31,7 +31,7 @@ _OF_A_SEED = (
     "evaluated_return",
     "evaluated_length",
 )
-_OF_AN_EPISODE = ("seed", "return", "length", "steps_since_last")
+_OF_AN_EPISODE = ("seed", "return", "length", "steps_since_last", "player")
 
 
 @dataclass
@@ -70,10 +70,10 @@ def pack(runs: Sequence[PackedRun], folder: Path) -> None:
     if any(run.versions != runs[0].versions for run in runs):
         raise UsageError(f"The runs for {folder} were made by different versions.")
     episodes = [
-        (run.config["seed"], value, length, step - before)
+        (run.config["seed"], value, length, step - before, player)
         for run in runs
-        for value, length, step, before in zip(
-            run.board.returns, run.board.lengths, run.board.timesteps, [0, *run.board.timesteps], strict=False
+        for (value, length, step, player), before in zip(
+            run.board.episodes, [0, *(episode.timesteps for episode in run.board.episodes)], strict=False
         )
     ]
     with replacing(folder / EPISODES) as draft:
@@ -84,8 +84,11 @@ def pack(runs: Sequence[PackedRun], folder: Path) -> None:
 
 
 def _as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
-    cells = (["" if value is None else f"{value:.10g}" for value in row] for row in rows)
-    return "".join(",".join(row) + "\n" for row in (header, *cells)).encode()
+    return "".join(",".join(map(_as_text, row)) + "\n" for row in (header, *rows)).encode()
+
+
+def _as_text(value: str | float | None) -> str:
+    return "" if value is None else value if isinstance(value, str) else f"{value:.10g}"
 
 
 def unpack(folder: Path) -> list[PackedRun]:
@@ -93,9 +96,10 @@ def unpack(folder: Path) -> list[PackedRun]:
     versions, boards = config.pop("versions", {}), defaultdict[int, Scoreboard](lambda: make_board(config))
     try:
         with gzip.open(folder / EPISODES, "rt", encoding="utf-8") as file:
-            for seed, value, length, steps in list(csv.reader(file))[1:]:
-                board = boards[int(seed)]
-                board.add(float(value), int(length), int(steps) + sum(board.timesteps[-1:]))
+            for episode in csv.DictReader(file, restval=""):
+                board = boards[int(episode["seed"])]
+                timesteps = int(episode["steps_since_last"]) + (board.episodes[-1].timesteps if len(board) else 0)
+                board.add(float(episode["return"]), int(episode["length"]), timesteps, episode.get("player", AGENT))
         seeds = csv.DictReader(io.StringIO(read_text(folder / SEEDS)))
         rows = [{name: float(cell) for name, cell in row.items() if cell} for row in seeds]
         return [PackedRun(config | {"seed": int(row["seed"])}, versions, row, boards[int(row["seed"])]) for row in rows]

@@ -32,7 +32,7 @@ class RunResult:
     final_return: float | None = None
     final_length: float | None = None
     coverage: int | None = None
-    #: When the running average of its training episodes first reached the target.
+    #: When its agent's running average first reached the target. This and the next two count the explorer's too.
     solved_at_episode: int | None = None
     episodes: int | None = None
     timesteps: int | None = None

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,11 +12,12 @@ from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard, mean_so_far
+from sb3_explore.experiments.runs.scores import EXPLORER, WINDOW, PlayerRecord, Scoreboard, mean_so_far
 from sb3_explore.files import replacing
 
 _MOST_POINTS = 2_000  # more than a panel has pixels
 _LEGEND_CHARACTERS, _HANDLE_CHARACTERS = 120, 10
+_EXPLORERS_LINE: dict[str, Any] = {"linewidth": 0.9, "dashes": (3, 2), "label": EXPLORER}
 
 
 class Curves(NamedTuple):
@@ -55,7 +56,9 @@ def save_curves(experiments: Sequence[Curves], path: str | os.PathLike[str]) -> 
             label_coverage(panels[-1])
             panels[-1].set_ylim(bottom=0)
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
-    names = [name for name in [*labels, "target"] if name in lines]
+    if EXPLORER in lines:  # one entry stands for those of all colours
+        lines[EXPLORER] = Line2D([], [], color="0.5", **_EXPLORERS_LINE)
+    names = [name for name in [*labels, EXPLORER, "target"] if name in lines]
     legend = figure.legend(
         [lines[name] for name in names],
         [""] * len(names),
@@ -76,28 +79,37 @@ def name_entries(legend: Legend, names: Iterable[str]) -> None:
 
 
 def draw_averages(axes: Axes, experiments: Mapping[int, Curves], of_lengths: bool = False) -> None:
-    """Draw the running averages of the episodes' returns, or of their lengths.
+    """Draw the running averages of the returns, or of the lengths: the agent's in a band, and the explorer's dashed.
 
     :param experiments: by the index of each one's colour
     """
     by_steps, targets = any(each.by_steps for each in experiments.values()), set()
     for index, each in experiments.items():
-        curves = []
+        agents: list[np.ndarray] = []
+        explorers: list[np.ndarray] = []
         for board, history in zip_longest(each.boards, each.coverage):
             targets.add(board.target_length if of_lengths else board.target_return)
-            averages = mean_so_far(board.lengths if of_lengths else board.returns)
-            if len(board) and by_steps:
-                # The last average holds until the run's last step, so that the band does not fray at its end.
-                end = max(board.timesteps[-1], history[-1][0] if history else 0)
-                curves.append(np.array([[*board.timesteps, end], [*averages, averages[-1]]]))
-            elif len(board):
-                curves.append(np.array([range(1, len(board) + 1), averages]))
-        draw_band(axes, index, curves, each.label)
+            for record, curves in (board.agent, agents), (board.explorer, explorers):
+                if record:
+                    end = (
+                        max(board.episodes[-1].timesteps, history[-1][0] if history else 0) if by_steps else len(board)
+                    )
+                    curves.append(_average_curve(record, of_lengths, by_steps, end))
+        draw_band(axes, index, agents, each.label)
+        if explorers:
+            axes.plot(*_percentiles(explorers, 50), color=f"C{index}", **_EXPLORERS_LINE)
     if len(targets) == 1:
         draw_target(axes, targets.pop(), "target")
     axes.set(xlabel="episode", ylabel=f"{'episode length' if of_lengths else 'return'}, mean of the last {WINDOW}")
     if by_steps:
         label_steps(axes)
+
+
+def _average_curve(record: PlayerRecord, of_lengths: bool, by_steps: bool, end: int) -> np.ndarray:
+    """Return a row of x and a row of y. The last average holds until ``end``, so that the band does not fray there."""
+    x = record.timesteps if by_steps else record.numbers
+    curve = np.array([x, mean_so_far(record.lengths if of_lengths else record.returns)])
+    return np.column_stack([curve, (end, curve[1, -1])]) if end > x[-1] else curve
 
 
 def draw_band(
@@ -111,18 +123,22 @@ def draw_band(
     :param percentile: the band's lower edge, whose mirror is the upper one. With 0 it spans all curves.
     """
     colour, style = f"C{index}", ("-", "-.", ":")[index // 10 % 3]
-    shared, edges = np.zeros(0), np.zeros((3, 0))
-    if curves:
-        shared = min(curves, key=lambda curve: curve[0, -1])[0]
-        shared = _thinned(shared[shared >= max(x[0] for x, _ in curves)])
-        values = [np.interp(shared, x, y) for x, y in curves]
-        edges = np.percentile(values, (percentile, 50, 100 - percentile), axis=0).reshape(3, -1)
-    low, median, high = edges
+    shared, low, median, high = _percentiles(curves, percentile, 50, 100 - percentile)
     (line,) = axes.plot(shared, median, style, color=colour, label=label)
     axes.fill_between(shared, low, high, color=colour, alpha=0.2, linewidth=0)
     for curve in curves:
         axes.plot(*_thinned(curve[:, curve[0] > shared.max(initial=0)]), color=colour, linewidth=0.6, alpha=0.6)
     return line
+
+
+def _percentiles(curves: Sequence[np.ndarray], *percentiles: float) -> np.ndarray:
+    """Return a row of the x that all curves span, and then a row for each percentile of their y."""
+    if not curves:
+        return np.zeros((1 + len(percentiles), 0))
+    shared = min(curves, key=lambda curve: curve[0, -1])[0]
+    shared = _thinned(shared[shared >= max(x[0] for x, _ in curves)])
+    values = [np.interp(shared, x, y) for x, y in curves]
+    return np.vstack([shared, np.percentile(values, percentiles, axis=0).reshape(len(percentiles), -1)])
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from sb3_explore.experience.recorder import original_space
 from sb3_explore.experiments.figures.live import HeatmapFigure, LiveFigure, ReturnFigure
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.runs.coverage import VisitsCallback
-from sb3_explore.experiments.runs.scores import Scoreboard
+from sb3_explore.experiments.runs.scores import Scoreboard, ended_episodes
 
 # After drawing, train for this many times as long.
 _TRAINING_OVER_DRAWING = 50
@@ -29,6 +29,7 @@ _SECONDS_BETWEEN_EVENTS = 0.1
 class FigureCallback(BaseCallback):
     """Draws returns, coverage, and heatmaps of visits and of the bonus, for any algorithm with or without a bonus.
 
+    Where an explorer plays too, its returns are drawn apart from the agent's.
     A figure that cannot be drawn or written gives a warning, and training goes on.
 
     :param save_path: the folder for ``return.png`` and ``bonus.png``
@@ -101,9 +102,8 @@ class FigureCallback(BaseCallback):
         self._children.on_step()
         board = self.scoreboard
         if self._records_episodes:
-            for info in self.locals["infos"]:
-                if "episode" in info:
-                    board.add(info["episode"]["r"], info["episode"]["l"], self.num_timesteps)
+            for episode in ended_episodes(self.locals, self.num_timesteps):
+                board.add(*episode)
         period = self.save_freq or _EPISODES_BETWEEN_SAVES
         if len(board) // period > self._saved_at // period and (
             self.save_freq or time.perf_counter() >= self._next_save

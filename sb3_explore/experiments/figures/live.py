@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
@@ -18,7 +19,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from sb3_explore.core import Bonus
 from sb3_explore.experiments.figures.bands import draw_target, label_coverage
 from sb3_explore.experiments.runs.coverage import Coverage, VisitMap
-from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard, running_average
+from sb3_explore.experiments.runs.scores import AGENT, EXPLORER, WINDOW, PlayerRecord, Scoreboard, mean_so_far
 from sb3_explore.files import replacing
 
 # A line with more points than these cells keeps one point in each. A cell is about the size of a dot.
@@ -95,61 +96,96 @@ class LiveFigure:
             self.has_window = False
 
 
-def _judged_values(board: Scoreboard) -> tuple[str, Sequence[float], float | None]:
-    """Return what a run is judged by: its name, its value in each episode, and its target."""
-    if board.target_length is not None:
-        return "episode length", board.lengths, board.target_length
-    return "return", board.returns, board.target_return
-
-
 def _round_up(count: int) -> int:
     decade = 10 ** int(np.log10(max(count, 10)))
     return next(step * decade for step in (1, 2, 3, 4, 6, 8, 10) if step * decade >= count)
 
 
-def _extend(line: Line2D, values: Any, last_episode: int) -> None:
+def _extend(line: Line2D, episodes: Sequence[int], values: Any) -> None:
     """Add the latest episodes' values to a line. Its size stays bounded, and a rare value stays visible."""
-    episodes = np.arange(last_episode - len(values), last_episode) + 1
     x, y = np.append(line.get_xdata(), episodes), np.append(line.get_ydata(), values)
     if len(x) > _COLUMNS * _ROWS:
         rows = np.floor((y - y.min()) / (np.ptp(y) or 1) * (_ROWS - 1))
-        kept = np.sort(np.unique(x * (_COLUMNS - 1) // last_episode * _ROWS + rows, return_index=True)[1])
+        kept = np.sort(np.unique(x * (_COLUMNS - 1) // episodes[-1] * _ROWS + rows, return_index=True)[1])
         x, y = x[kept], y[kept]
     line.set_data(x, y)
 
 
+class _PlayerLines:
+    """One player's episodes as dots, and their running average, at the episode numbers of the whole run."""
+
+    def __init__(self, axes: Axes, record: PlayerRecord, of_lengths: bool, colours: tuple[str, str]) -> None:
+        self._numbers, self._values = record.numbers, record.lengths if of_lengths else record.returns
+        (self.dots,) = axes.plot([], [], ".", color=colours[0], markersize=3, alpha=0.5)
+        (self.average,) = axes.plot([], [], color=colours[1], linewidth=2)
+        self._drawn = 0
+
+    def label(self, owner: str = "") -> None:
+        self.dots.set_label(f"{owner}'s episodes" if owner else "each episode")
+        self.average.set_label(f"{owner}'s mean of {WINDOW}" if owner else f"mean of the last {WINDOW}")
+
+    def catch_up(self) -> Sequence[float]:
+        """Add the new episodes, and return their values."""
+        drawn, self._drawn = self._drawn, len(self._values)
+        if new := self._values[drawn:]:
+            _extend(self.dots, self._numbers[drawn:], new)
+            averages = mean_so_far(self._values[max(drawn - WINDOW + 1, 0) :])
+            _extend(self.average, self._numbers[drawn:], averages[-len(new) :])
+        return new
+
+
 class ReturnFigure(LiveFigure):
-    """Each episode's return with the running average, and beside it the coverage."""
+    """Each episode's return with each player's running average, and beside it the coverage."""
 
     def __init__(self, board: Scoreboard, coverage: Coverage, title: str, live: bool) -> None:
         super().__init__((10.8, 4.4), live)
         self._board, self._coverage = board, coverage
-        name, _, target = _judged_values(board)
+        self._of_lengths = of_lengths = board.target_length is not None
+        name, target = ("episode length", board.target_length) if of_lengths else ("return", board.target_return)
         self._axes = axes = self.figure.add_axes((0.08, 0.19, 0.56, 0.73), xlabel="episode", ylabel=name)
         axes.set_title(title, parse_math=False)
-        (self._dots,) = axes.plot([], [], ".", markersize=3, alpha=0.5, label="each episode")
-        (self._average,) = axes.plot([], [], linewidth=2, label=f"mean of the last {WINDOW}")
+        agent = _PlayerLines(axes, board.agent, of_lengths, ("C0", "C1"))
+        agent.label()
+        self._players = [agent]
         draw_target(axes, target)
-        self.figure.legend(loc="lower center", bbox_to_anchor=(0.36, 0), ncols=3, frameon=False)
+        self._draw_legend()
         self._coverage_axes = self.figure.add_axes((0.725, 0.19, 0.25, 0.73))
         label_coverage(self._coverage_axes)
         (self._cells,) = self._coverage_axes.plot([], [], color="C2", linewidth=2)
-        self.moving = [self._dots, self._average, self._cells]
-        self._episodes, self._low, self._high = 0, *([np.inf, -np.inf] if target is None else [target] * 2)
+        self.moving = [agent.dots, agent.average, self._cells]
+        self._low, self._high = (np.inf, -np.inf) if target is None else (target, target)
+
+    def _draw_legend(self) -> None:
+        self.figure.legends.clear()
+        handles = [line for player in self._players for line in (player.dots, player.average)]
+        handles += [line for line in self._axes.lines if line not in handles]
+        self.figure.legend(handles=handles, loc="lower left", bbox_to_anchor=(0.07, 0), ncols=5, frameon=False)
+        self._background_key = None
+
+    def _add_explorer(self) -> None:
+        (agent,), explorer = (
+            self._players,
+            _PlayerLines(self._axes, self._board.explorer, self._of_lengths, ("C7", "C4")),
+        )
+        agent.label(AGENT)
+        explorer.label(EXPLORER)
+        self._players.append(explorer)
+        # The agent lies over the explorer, and the averages over all dots.
+        self.moving = [explorer.dots, agent.dots, explorer.average, agent.average, self._cells]
+        self._draw_legend()
 
     def draw(self) -> None:
-        _, values, _ = _judged_values(self._board)
-        if (drawn := self._episodes) < len(values):
-            self._episodes, new = len(values), values[drawn:]
-            self._low, self._high = min(self._low, *new), max(self._high, *new)
-            _extend(self._dots, new, len(values))
-            _extend(self._average, running_average(values[max(drawn - WINDOW + 1, 0) :]), len(values))
+        if self._board.explorer and len(self._players) == 1:
+            self._add_explorer()
+        for player in self._players:
+            if new := player.catch_up():
+                self._low, self._high = min(self._low, *new), max(self._high, *new)
         low, high = (self._low, self._high) if self._low <= self._high else (0.0, 0.0)
         # Round limits change seldom, so the axes seldom need drawing again.
         ticks = MaxNLocator(6).tick_values(low, high if high > low else high + (abs(high) / 10 or 1))
         margin = 0.03 * (ticks[-1] - ticks[0])
         self._axes.set_ylim(ticks[0] - margin, ticks[-1] + margin)
-        self._axes.set_xlim(0, _round_up(max(len(values), WINDOW if self.has_window else 0)))
+        self._axes.set_xlim(0, _round_up(max(len(self._board), WINDOW if self.has_window else 0)))
         coverage = self._coverage
         self._cells.set_data(*zip(*coverage.history, strict=True))
         self._coverage_axes.set(xlim=(0, _round_up(coverage.timesteps)), ylim=(0, 1.03 * _round_up(coverage.cells)))

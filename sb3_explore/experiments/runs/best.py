@@ -33,14 +33,14 @@ _LEAST_REACH = 3
 
 
 class Candidates:
-    """Copies the agent every so often, and keeps the copies around which training went best."""
+    """Copies the agent every so often, and keeps the copies around which its own training episodes went best."""
 
     def __init__(self, folder: RunFolder, settings: Settings, board: Scoreboard) -> None:
-        self._folder, self._board = folder, board
-        self._next_at = len(board) + _LEAST_REACH
+        self._folder, self._score, self._episodes = folder, board.score, board.agent
+        self._next_at = len(self._episodes) + _LEAST_REACH
         #: By the step at which each was copied.
         self.agents: dict[int, AgentSnapshot] = {}
-        for files in [folder.best, *folder.find_candidates()] if len(board) else ():
+        for files in [folder.best, *folder.find_candidates()] if len(self._episodes) else ():
             if files.model.exists():
                 with reading(files.model):
                     agent = AgentSnapshot.read(files, settings)
@@ -49,19 +49,19 @@ class Candidates:
     @property
     def _reach(self) -> int:
         """How many episodes on each side speak for a copy. A running average peaks just as a policy collapses."""
-        return min(max(len(self._board) // 8, _LEAST_REACH), WINDOW // 2)
+        return min(max(len(self._episodes) // 8, _LEAST_REACH), WINDOW // 2)
 
     def _around(self, timesteps: int) -> slice:
-        episode = bisect_right(self._board.timesteps, timesteps)
+        episode = bisect_right(self._episodes.timesteps, timesteps)
         return slice(max(episode - self._reach, 0), episode + self._reach)
 
     def lengths_around(self, timesteps: int) -> list[int]:
-        return self._board.lengths[self._around(timesteps)]
+        return self._episodes.lengths[self._around(timesteps)]
 
     def _merit(self, timesteps: int) -> tuple[float, int]:
         """Return a trimmed mean, which a rare jackpot does not move. A tie goes to the later copy."""
         episodes = self._around(timesteps)
-        scores = sorted(map(self._board.score, self._board.returns[episodes], self._board.lengths[episodes]))
+        scores = sorted(map(self._score, self._episodes.returns[episodes], self._episodes.lengths[episodes]))
         trim = math.ceil(len(scores) / 20) if len(scores) > 2 else 0
         return fmean(scores[trim : len(scores) - trim]), timesteps
 
@@ -75,7 +75,7 @@ class Candidates:
 
     def update(self, timesteps: int, snapshot: Callable[[], AgentSnapshot]) -> None:
         """Call this between rollouts. The copies come ever more seldom, so that their cost is logarithmic."""
-        if (episodes := len(self._board)) >= self._next_at:
+        if (episodes := len(self._episodes)) >= self._next_at:
             self.agents = {step: self.agents[step] for step in self.nominate(timesteps)} | {timesteps: snapshot()}
             self._next_at = episodes + max(self._reach, episodes // 10)
 
@@ -138,7 +138,7 @@ class Judge:
     def judge(self, candidates: Candidates) -> None:
         now = self._last.timesteps
         lengths = {step: candidates.lengths_around(step) for step in [now, *candidates.nominate(now)]}
-        budget = max(now, sum(self._board.lengths))  # lengths count each repeat of an action
+        budget = max(now, self._board.total_length)  # lengths count each repeat of an action
         self._rivals = [_Player(step, candidates.agents[step]) for step in _affordable(lengths, budget)]
         if not self._rivals:
             return
@@ -184,7 +184,7 @@ class Judge:
 def _affordable(lengths: Mapping[int, Sequence[int]], budget: int) -> list[int]:
     """Return the candidates whose first rounds the run can pay for.
 
-    :param lengths: of the training episodes around the last agent, and then around each candidate, the best first
+    :param lengths: of the agent's episodes around the last agent, and then around each candidate, the best first
     """
     costs = accumulate(FEWEST_ROUNDS * fmean(around or [math.inf]) for around in lengths.values())
     shares = chain([0, LARGEST_SHARE], repeat(SHARE))  # the last agent is no candidate, and one may cost more

@@ -66,7 +66,8 @@ def save_checkpoint(folder: RunFolder, agent: AgentSnapshot, board: Scoreboard, 
 
     :param state: ``figures``, and for an off-policy run ``replay`` and any ``replay_parts``
     """
-    state = state | {"format_version": FORMAT_VERSION, "episodes": (board.returns, board.lengths, board.timesteps)}
+    # As plain columns, so that the file names no class of ours.
+    state = state | {"format_version": FORMAT_VERSION, "episodes": tuple(zip(*board.episodes, strict=True))}
     with replacing(folder.checkpoint) as draft, zipfile.ZipFile(draft, "w") as archive:
         for path, data in zip(folder.last, agent, strict=True):
             if data is not None:
@@ -91,7 +92,7 @@ def load_checkpoint(folder: RunFolder, settings: Settings, board: Scoreboard) ->
         model: Any = agent.load(settings, venv)
         if state.get("replay") is not None:
             refill(model.replay_buffer, state["replay"], [folder.path / name for name in state.get("replay_parts", ())])
-    for episode in zip(*state["episodes"], strict=True):
+    for episode in zip(*state["episodes"], strict=True):  # with no player before format 3
         board.add(*episode)
     # The first seed again would replay the run's first episodes.
     model.set_random_seed(derive_seed(settings.seed, stream=model.num_timesteps + 2))

@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.runs.scores import Scoreboard, make_board
+from sb3_explore.experiments.runs.scores import AGENT, EXPLORER, PLAYERS, Scoreboard, make_board
 from sb3_explore.experiments.settings.tables import Table, read_table, read_text
 from sb3_explore.files import check_format_version, naming, replacing
 
-#: Since 2, the checkpoint of an unfinished run keeps its replay in files beside it.
-FORMAT_VERSION = 2
+#: Since 2, the checkpoint of an unfinished run keeps its replay in files beside it. Since 3, an episode may be
+#: the explorer's, which an earlier release would take for the agent's.
+FORMAT_VERSION = 3
 _CANDIDATE = "checkpoint-agent-"
-_COLUMNS = ("episode", "return", "length", "timesteps")
+_NUMBERS = ("episode", "return", "length", "timesteps")
+_PLAYER = "player"
 
 
 class AgentFiles(NamedTuple):
@@ -170,22 +172,29 @@ class RunFolder:
         reader = csv.reader(io.StringIO(read_text(self.episodes)))
         rows = (row for row in ([cell.strip().lower() for cell in row] for row in reader) if any(row))
         header = next(rows, [])
-        if missing := [name for name in _COLUMNS if name not in header]:
+        if missing := [name for name in _NUMBERS if name not in header]:
             raise UsageError(
                 f"{self.episodes} has no column {missing[0]!r}. It must be comma-separated and start with "
-                f"{','.join(_COLUMNS)}, not {','.join(header)[:80]!r}."
+                f"{','.join(_NUMBERS)}, not {','.join(header)[:80]!r}."
             )
         for row in rows:
+            player = dict(zip(header, row, strict=False)).get(_PLAYER, "") if _PLAYER in header else AGENT
             try:
-                episode, episode_return, length, timesteps = (float(row[header.index(name)]) for name in _COLUMNS)
+                episode, episode_return, length, timesteps = (float(row[header.index(name)]) for name in _NUMBERS)
                 if episode != len(board) + 1 or any(row[len(header) :]) or not math.isfinite(episode_return):
                     raise ValueError
-                board.add(episode_return, int(length), int(timesteps))
+                numbers = episode_return, int(length), int(timesteps)
             except (ValueError, IndexError, OverflowError) as error:
                 raise UsageError(
                     f"Line {reader.line_num} of {self.episodes} should hold episode {len(board) + 1} as four numbers, "
                     f"not {','.join(row)!r}."
                 ) from error
+            if player not in PLAYERS:
+                raise UsageError(
+                    f"Line {reader.line_num} of {self.episodes} should name {AGENT} or {EXPLORER} as its player, "
+                    f"not {player!r}."
+                )
+            board.add(*numbers, player)
         return board
 
 
@@ -215,14 +224,15 @@ class EpisodeWriter:
         board = self._board
         if self._bytes and self._rows == len(board):
             return
+        new = board.episodes[self._rows :]
         data = "".join(
-            f"{index + 1},{board.returns[index]!r},{board.lengths[index]},{board.timesteps[index]}\n"
-            for index in range(self._rows, len(board))
+            f"{number},{total_reward!r},{length},{timesteps},{player}\n"
+            for number, (total_reward, length, timesteps, player) in enumerate(new, start=self._rows + 1)
         ).encode()
         if self._bytes:
             self._append(data)
         else:
-            data = f"{','.join(_COLUMNS)}\n".encode() + data
+            data = f"{','.join(_NUMBERS)},{_PLAYER}\n".encode() + data
             with replacing(self._path) as draft:
                 draft.write_bytes(data)
         self._rows, self._bytes = len(board), self._bytes + len(data)

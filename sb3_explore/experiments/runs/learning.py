@@ -21,7 +21,7 @@ from sb3_explore.experiments.runs.build import (
     torch_threads,
 )
 from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested, stop_requested
-from sb3_explore.experiments.runs.scores import Scoreboard
+from sb3_explore.experiments.runs.scores import Scoreboard, ended_episodes
 from sb3_explore.experiments.runs.stock import EarlyHerReplayBuffer
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.rules import MAX_COUNT
@@ -122,12 +122,11 @@ class _CountEpisodes(BaseCallback):
         self._settings, self._board = settings, board
 
     def _on_step(self) -> bool:
-        for info, done in zip(self.locals["infos"], self.locals["dones"].tolist(), strict=True):
-            if done and "episode" in info:  # a lost life is done too
-                self._board.add(info["episode"]["r"], info["episode"]["l"], self.num_timesteps)
-                # At once, since other environments may have ended on this same step.
-                if is_finished(self._settings, self._board, 0):
-                    return False
+        for episode in ended_episodes(self.locals, self.num_timesteps):
+            self._board.add(*episode)
+            # At once, since other environments may have ended on this same step.
+            if is_finished(self._settings, self._board, 0):
+                return False
         return not stop_requested()
 
 

@@ -18,7 +18,7 @@ _RUNS_FORMAT = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
 
 
 class Progress(BaseCallback):
-    """Shows one run's bar with the running average, and passes on the share of the budget that is spent."""
+    """Shows one run's bar with the agent's running average, and passes on the share of the budget that is spent."""
 
     def __init__(
         self, settings: Settings, board: Scoreboard, has_bar: bool, report: Callable[[float], None] | None
@@ -46,9 +46,10 @@ class Progress(BaseCallback):
         return True
 
     def _show(self) -> None:
-        if len(board := self._board):
-            length = "" if board.target_length is None else f", length {board.mean_length:.1f}"
-            self._bar.set_postfix_str(f"running average {format_number(board.mean_return)}{length}", refresh=False)
+        agent = self._board.agent
+        if (mean_return := agent.mean_return) is not None:
+            length = "" if self._board.target_length is None else f", length {agent.mean_length:.1f}"
+            self._bar.set_postfix_str(f"running average {format_number(mean_return)}{length}", refresh=False)
         self._bar.update(self._spent() - self._bar.n)
 
     def close(self) -> None:

@@ -1,10 +1,10 @@
 """Episodes, their running average, the score, and every rule for when a run counts as solved."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,17 +13,14 @@ from sb3_explore.experiments.settings.tables import NONE
 
 #: The running average is over this many episodes, and only full windows count.
 WINDOW = 100
+#: Who plays an episode. Where there is only one policy, it is the agent.
+AGENT, EXPLORER = PLAYERS = ("agent", "explorer")
 
 
 def mean_so_far(values: Sequence[float], window: int = WINDOW) -> np.ndarray:
     """Return the running average at each episode, with shorter windows at the start so that short runs show too."""
     sums, ends = np.cumsum([0.0, *values]), np.arange(1, len(values) + 1)
     return (sums[ends] - sums[np.maximum(ends - window, 0)]) / np.minimum(ends, window)
-
-
-def running_average(values: Sequence[float]) -> np.ndarray:
-    """Return the mean of each full window: entry i is for episode i + WINDOW, counting from 1."""
-    return mean_so_far(values)[WINDOW - 1 :]
 
 
 def mountain_car_score(best_running_average: float | None, episodes: int, budget: int) -> float:
@@ -33,68 +30,124 @@ def mountain_car_score(best_running_average: float | None, episodes: int, budget
     return min(max((best_running_average + 200) / 90, 0.0), 1.0) * min(budget / episodes, 1.0)
 
 
+class Episode(NamedTuple):
+    total_reward: float
+    length: int
+    #: The run's steps at its end, those of both players.
+    timesteps: int
+    player: str
+
+
+def ended_episodes(step: Mapping[str, Any], timesteps: int) -> Iterator[Episode]:
+    """Yield the episodes that end on a step, from a callback's ``locals``."""
+    exploring = step.get("exploring")  # stock algorithms have none
+    for env, info in enumerate(step["infos"]):
+        if "episode" in info and step["dones"][env]:  # a lost life is done too
+            player = EXPLORER if exploring is not None and exploring[env] else AGENT
+            yield Episode(info["episode"]["r"], info["episode"]["l"], timesteps, player)
+
+
+@dataclass
+class PlayerRecord:
+    """One player's episodes, of which there may be none."""
+
+    #: Each episode's place among those of both players, from 1.
+    numbers: list[int] = field(default_factory=list)
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    timesteps: list[int] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def mean_return(self) -> float | None:
+        """Over the last window, or over all episodes while there are fewer."""
+        return fmean(self.returns[-WINDOW:]) if self else None
+
+    @property
+    def mean_length(self) -> float | None:
+        return fmean(self.lengths[-WINDOW:]) if self else None
+
+
 @dataclass
 class Scoreboard:
-    """The finished episodes of a run. It is solved once the mean return, or mean length, reaches its target.
+    """The finished episodes of a run. It is solved once the agent's mean return, or mean length, reaches its target.
 
-    :param target_window: how many episodes that mean is over
-    :param target_share: in place of a mean, it is solved once more than this share of all episodes reach the target
+    What is spent counts both players: ``len(board)``, ``episodes`` and the number in ``solved_at``. What is achieved
+    is the agent's. The board has no returns of its own, so that a reader must choose ``agent`` or ``explorer``.
+
+    :param target_window: how many of the agent's episodes that mean is over
+    :param target_share: in place of a mean, it is solved once more than this share of all episodes reach the target.
+        That is bsuite's rule, which counts the explorer's episodes too.
     """
 
     target_return: float | None = None
     target_length: float | None = None
     target_window: int = WINDOW
     target_share: float | None = None
-    returns: list[float] = field(default_factory=list, init=False)
-    lengths: list[int] = field(default_factory=list, init=False)
-    timesteps: list[int] = field(default_factory=list, init=False)
+    episodes: list[Episode] = field(default_factory=list, init=False)
+    agent: PlayerRecord = field(default_factory=PlayerRecord, init=False)
+    explorer: PlayerRecord = field(default_factory=PlayerRecord, init=False)
+    #: The agent's best running averages.
     best_return: float | None = field(default=None, init=False)
     best_length: float | None = field(default=None, init=False)
     solved_at: int | None = field(default=None, init=False)
     _episodes_at_target: int = field(default=0, init=False)
 
     def __len__(self) -> int:
-        return len(self.returns)
+        return len(self.episodes)
 
-    def add(self, episode_return: float, length: int, timesteps: int) -> None:
-        self.returns.append(float(episode_return))
-        self.lengths.append(int(length))
-        self.timesteps.append(int(timesteps))
-        if len(self) >= WINDOW:
-            self.best_return = max(self.mean_return, -math.inf if self.best_return is None else self.best_return)
-            self.best_length = min(self.mean_length, self.best_length or math.inf)
-        if self.solved_at is None and self._is_solved():
+    def add(self, episode_return: float, length: int, timesteps: int, player: str = AGENT) -> None:
+        if player not in PLAYERS:
+            raise ValueError(f"The player must be {AGENT} or {EXPLORER}, not {player!r}.")
+        self.episodes.append(episode := Episode(float(episode_return), int(length), int(timesteps), player))
+        record = self.agent if player == AGENT else self.explorer
+        record.numbers.append(len(self))
+        record.returns.append(episode.total_reward)
+        record.lengths.append(episode.length)
+        record.timesteps.append(episode.timesteps)
+        if player == AGENT and len(record) >= WINDOW:
+            mean_return, mean_length = fmean(record.returns[-WINDOW:]), fmean(record.lengths[-WINDOW:])
+            self.best_return = max(mean_return, -math.inf if self.best_return is None else self.best_return)
+            self.best_length = min(mean_length, self.best_length or math.inf)
+        if self.solved_at is None and self._is_solved_by(episode):
             self.solved_at = len(self)
 
-    def _is_solved(self) -> bool:
+    def _is_solved_by(self, episode: Episode) -> bool:
         if (target := self.target_score) is None:
             return False
-        sign, values = (1, self.returns) if self.target_length is None else (-1, self.lengths)
         if self.target_share is not None:
-            self._episodes_at_target += sign * values[-1] >= target
+            self._episodes_at_target += self.score(episode.total_reward, episode.length) >= target
             return self._episodes_at_target > self.target_share * len(self)
-        return len(self) >= self.target_window and sign * fmean(values[-self.target_window :]) >= target
+        sign, values = (1, self.agent.returns) if self.target_length is None else (-1, self.agent.lengths)
+        return len(values) >= self.target_window and sign * fmean(values[-self.target_window :]) >= target
 
     @property
-    def mean_return(self) -> float:
-        """Over the last window, or over all episodes while there are fewer."""
-        return math.fsum(self.returns[-WINDOW:]) / min(len(self), WINDOW)
+    def solved_at_step(self) -> int | None:
+        return None if self.solved_at is None else self.episodes[self.solved_at - 1].timesteps
 
     @property
-    def mean_length(self) -> float:
-        return sum(self.lengths[-WINDOW:]) / min(len(self), WINDOW)
+    def total_length(self) -> int:
+        """The steps of all finished episodes, as the environment counts them: an action that is repeated is several."""
+        return sum(self.agent.lengths) + sum(self.explorer.lengths)
+
+    @property
+    def explorer_share(self) -> float | None:
+        """The explorer's part of :attr:`total_length`."""
+        return sum(self.explorer.lengths) / total if (total := self.total_length) else None
 
     def score(self, episode_return: float, length: int) -> float:
         """Return what an episode is judged by, the higher the better: its return, or minus its length."""
         return episode_return if self.target_length is None else -length
 
     @property
-    def episode_scores(self) -> Sequence[float]:
-        return list(map(self.score, self.returns, self.lengths))
+    def agent_scores(self) -> Sequence[float]:
+        return list(map(self.score, self.agent.returns, self.agent.lengths))
 
     @property
     def best_score(self) -> float | None:
-        """The best running average of :attr:`episode_scores`."""
+        """The best running average of :attr:`agent_scores`."""
         return self.best_return if self.target_length is None else self.best_length and -self.best_length
 
     @property

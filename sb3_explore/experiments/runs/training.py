@@ -242,6 +242,8 @@ class _Keeper(BaseCallback):
         return {
             "episodes": len(board),
             "timesteps": self.model.num_timesteps,
+            "explorer_episodes": len(board.explorer),
+            "explorer_share": board.explorer_share,
             "best_running_average": board.best_return,
             "best_running_length": board.best_length,
             "solved_at_episode": board.solved_at,
