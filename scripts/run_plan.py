@@ -20,10 +20,11 @@ from results.runs import ROOT
 from sb3_explore.experiments import compare
 from sb3_explore.experiments.comparing.packing import SETTINGS, PackedRun, pack, unpack
 from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.scores import Episode
 
 FIGURES = {
     "solved at": spent,
-    "last running average": lambda run: f"{run.board.mean_return:.4g}" if len(run.board) else "-",
+    "last running average": lambda run: f"{run.board.agent.mean_return:.4g}" if run.board.agent else "-",
     "best agent": lambda run: f"{run.figures['evaluated_return']:.4g}" if "evaluated_return" in run.figures else "-",
 }
 
@@ -60,10 +61,15 @@ def rerun(comparison: Comparison, seeds: int, workers: int) -> str:
     return table([comparison.name, "seed", *(f"{name}, stored → now" for name in FIGURES), "episodes alike"], rows)
 
 
+def is_alike(then: Episode, now: Episode) -> bool:
+    numbers = ((episode.total_reward, episode.timesteps) for episode in (then, now))
+    return then.player == now.player and np.allclose(*numbers, rtol=1e-6)
+
+
 def side_by_side(then: PackedRun, now: PackedRun) -> list[str]:
     """Return each figure of both runs, and for how many episodes they were the same run."""
-    first, second = (list(zip(run.board.returns, run.board.timesteps, strict=True)) for run in (then, now))
-    alike = len(list(takewhile(lambda pair: np.allclose(*pair, rtol=1e-6), zip(first, second, strict=False))))
+    first, second = then.board.episodes, now.board.episodes
+    alike = len(list(takewhile(lambda pair: is_alike(*pair), zip(first, second, strict=False))))
     return [*(f"{spell(then)} → {spell(now)}" for spell in FIGURES.values()), f"{alike} of {len(first)}"]
 
 

@@ -24,17 +24,16 @@ def solved(runs: Sequence[PackedRun]) -> str:
     return f"{sum(run.board.solved_at is not None for run in runs)} of {len(runs)}"
 
 
-def steps(run: PackedRun) -> np.ndarray:
-    """Return the environment's own steps at each episode's end, even if the agent holds each action for several."""
-    repeats = [wrapper.get("repeats", 1) for wrapper in run.config["wrappers"] if isinstance(wrapper, dict)]
-    return np.multiply(run.board.timesteps, math.prod(repeats))
+def repeats(run: PackedRun) -> int:
+    """Return how many of the environment's own steps each of the run's steps is, for an action that is held."""
+    return math.prod(wrapper.get("repeats", 1) for wrapper in run.config["wrappers"] if isinstance(wrapper, dict))
 
 
 def cost(run: PackedRun) -> float:
     """Return when a run was solved, in its budget's unit."""
-    if (episode := run.board.solved_at) is None:
+    if run.board.solved_at is None:
         return np.inf
-    return episode if "episodes" in run.config else steps(run)[episode - 1]
+    return run.board.solved_at if "episodes" in run.config else run.board.solved_at_step * repeats(run)
 
 
 def spent(*runs: PackedRun) -> str:

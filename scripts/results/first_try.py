@@ -91,7 +91,8 @@ def draw() -> None:
     for axes, task in zip(figure.subplots(4, 4).flat, tasks("suite"), strict=True):
         for colour, (label, comparison, exploration) in zip((7, 1, 0), COLUMNS["suite"], strict=True):
             runs = runs_on(task, comparison, exploration)
-            curves = [np.array([np.divide(r.board.timesteps, 1000), mean_so_far(r.board.returns, 50)]) for r in runs]
+            agents = [run.board.agent for run in runs if run.board.agent]
+            curves = [np.array([np.divide(each.timesteps, 1000), mean_so_far(each.returns, 50)]) for each in agents]
             draw_band(axes, colour, curves, label)
         if task != BITS:
             axes.axhline(threshold(runs[0]), color="black", linewidth=0.6, linestyle="--")

@@ -63,7 +63,8 @@ def read_greedy(comparison: str) -> list[float]:
 def cells(runs: list[PackedRun]) -> list[str]:
     """Return a row under ``HEADER``."""
     when = ", ".join(map(spent, runs)) if any(run.board.solved_at for run in runs) else "never"
-    return [solved(runs), when, middle([np.mean(run.board.returns[-run.board.target_window :]) for run in runs], 2)]
+    last = [np.mean(run.board.agent.returns[-run.board.target_window :]) for run in runs if run.board.agent]
+    return [solved(runs), when, middle(last, 2) if last else "-"]
 
 
 def _seconds(runs: list[PackedRun]) -> str:
