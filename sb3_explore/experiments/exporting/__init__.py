@@ -1,0 +1,1 @@
+"""A trained agent as a file that plays without this package."""
