@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from sb3_explore import __version__
-from sb3_explore.cli import many_runs, single_run, tabular_regret
+from sb3_explore.cli import exporting, many_runs, single_run, tabular_regret
 from sb3_explore.errors import UsageError, without_passwords
 from sb3_explore.experiments.output import say
 
@@ -21,6 +21,7 @@ COMMANDS = {
     "train": (single_run.add_train_arguments, single_run.run_train),
     "compare": (many_runs.add_compare_arguments, many_runs.run_compare),
     "evaluate": (single_run.add_evaluate_arguments, single_run.run_evaluate),
+    "export": (exporting.add_export_arguments, exporting.run_export),
     "plot": (many_runs.add_plot_arguments, many_runs.run_plot),
     "tune": (many_runs.add_tune_arguments, many_runs.run_tune),
     "regret": (tabular_regret.add_regret_arguments, tabular_regret.run_regret),
