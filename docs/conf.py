@@ -40,7 +40,7 @@ SECTIONS = {
     "Getting started": ["tutorial", "first-try", "choosing"],
     "Algorithms": ["ppo", "dqn", "sac", "attaching", "tabular"],
     "Bonuses": ["bonuses", "scale", "spaces", "pictures", "writing-a-bonus"],
-    "Experiments": ["command-line", "comparing", "tuning", "saving", "tasks"],
+    "Experiments": ["command-line", "comparing", "tuning", "saving", "deploying", "tasks"],
     "Results": ["results", "hard-tasks", "regret", "speed"],
     "API reference": ["api", "api/algorithms", "api/bonuses", "api/environments", "api/experiments", "api/tabular"],
     "Project": ["../CHANGELOG", "../CONTRIBUTING", "internals"],

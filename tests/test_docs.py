@@ -40,6 +40,8 @@ def commands(text):
 @pytest.mark.slow
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch):
+    if page.name == "deploying.md":
+        pytest.importorskip("onnxscript")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     namespace = {"__name__": "__main__"}
