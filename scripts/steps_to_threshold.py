@@ -42,7 +42,7 @@ class StopAtThreshold(BaseCallback):
     def __init__(self, task: dict[str, Any], budget: int) -> None:
         super().__init__()
         self._task, self._budget = task, budget
-        self._latest: deque[float] = deque(maxlen=_EPISODES)
+        self.latest: deque[float] = deque(maxlen=_EPISODES)
         self.reached_at: int | None = None
 
     def _on_step(self) -> bool:
@@ -50,14 +50,14 @@ class StopAtThreshold(BaseCallback):
         for env in self.locals["dones"].nonzero()[0].tolist():
             if exploring is None or not exploring[env]:
                 info = self.locals["infos"][env]
-                self._latest.append(info["is_success"] if self._task.get("is_success_rate") else info["episode"]["r"])
-                if len(self._latest) == _EPISODES and fmean(self._latest) >= self._task["threshold"]:
+                self.latest.append(info["is_success"] if self._task.get("is_success_rate") else info["episode"]["r"])
+                if len(self.latest) == _EPISODES and fmean(self.latest) >= self._task["threshold"]:
                     self.reached_at = self.num_timesteps
         return self.reached_at is None and self.num_timesteps < self._budget
 
 
 def measure(run: Run) -> list[Any]:
-    """Return the steps to the threshold, or None past the usual budget; the steps taken; and CPU seconds."""
+    """Return the steps to the threshold, or None; the steps taken; CPU seconds; and the last mean."""
     th.set_num_threads(1)
     task = PLAN["tasks"][run.task]
     budget = task.get(f"{run.algorithm}_timesteps", task["timesteps"])
@@ -72,7 +72,7 @@ def measure(run: Run) -> list[Any]:
         if stop.reached_at is None:
             model.learn(steps, stop, reset_num_timesteps=False)
     model.env.close()
-    return [stop.reached_at, model.num_timesteps, round(time.process_time() - start, 2)]
+    return [stop.reached_at, model.num_timesteps, round(time.process_time() - start, 2), f"{fmean(stop.latest):.4g}"]
 
 
 def _reloaded(model: Any) -> Any:

@@ -85,7 +85,7 @@ def test_each_of_ppos_parameters_keeps_its_own_moments(name, is_saved_again, tmp
     }
     assert moments == pytest.approx(then["moments"], rel=1e-4, abs=1e-7)
     model.set_env(gym.make("MountainCar-v0"))
-    model.learn(100, reset_num_timesteps=False)
+    model.learn(1000, reset_num_timesteps=False)
     assert model.bonus_critic(th.tensor(STATES))[0].item() != pytest.approx(then["bonus_values"][0])
 
 
@@ -119,7 +119,9 @@ def test_a_model_of_the_general_preset_opens_in_the_middle_of_its_search(name, a
     }
     for key, value in now.items():
         np.testing.assert_allclose(value, then[key], rtol=1e-3, err_msg=key)
-    assert 0 < model.learn(64, reset_num_timesteps=False).intrinsic_reward.weight < then["weight"]
+    assert model.explorer is None
+    model.learn(64, reset_num_timesteps=False)
+    assert (type(model.explorer), model.intrinsic_reward.weight) == (type(model.policy), 10)
 
 
 @pytest.mark.parametrize("name", ["rnd", "icm", "re3"])

@@ -44,6 +44,8 @@ class WithExplorer(BonusAlgorithm):
             self.explorer.load_state_dict(saved["weights"])
             for name, optimizer in _optimizers(self.explorer).items():
                 optimizer.load_state_dict(saved["optimizers"][name])
+            if saved["log_ent_coef"] is not None:
+                self.explorer.log_ent_coef.data.copy_(saved["log_ent_coef"])
 
     def _make_explorer(self) -> Any:
         with _CopyingResults():
@@ -98,6 +100,7 @@ class WithExplorer(BonusAlgorithm):
             return super()._plain_data()
         optimizers = {name: optimizer.state_dict() for name, optimizer in _optimizers(self.explorer).items()}
         state = {"weights": self.explorer.state_dict(), "optimizers": optimizers, "turns": asdict(self.turns)}
+        state["log_ent_coef"] = getattr(self.explorer, "log_ent_coef", None)  # SAC's, which is no weight of a policy
         return super()._plain_data() | {"explorer_state": encoded(state)}
 
 

@@ -20,6 +20,7 @@ from sb3_explore.algorithms.explorer import WithExplorer
 from sb3_explore.algorithms.turns import STUCK_SHARE
 from sb3_explore.attach.reward import Rewards, Weighting
 from sb3_explore.attach.scale import clipped, standard_deviation
+from sb3_explore.experience.columns import write_columns
 from sb3_explore.experience.recorder import observation_normalizer
 from sb3_explore.experience.replay import end_windows, latest_observations, store_step, takes_plain_steps
 from sb3_explore.experience.sampler import Sample, Sampler
@@ -112,6 +113,7 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
                 self._reset_noise()
             if turns is not None:
                 exploring = turns.exploring
+                write_columns(replay_buffer, replay_buffer.pos, {"exploring": turns.acting})
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
             new_obs, rewards, dones, infos = env.step(actions)
             self.num_timesteps += env.num_envs
@@ -212,7 +214,7 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
         """
         sampler, reward, normalizer = self.sampler, self._sync_reward(), self._vec_normalize_env
         reward = reward if with_bonus else None
-        rows = sampler.draw(size, self.gamma, normalizer, needs_windows=reward is not None)
+        rows = sampler.draw(size, self.gamma, normalizer, needs_windows=reward is not None, for_agent=not with_bonus)
         discounts, task, error_limits = sampler.centring_discounts(rows.discounts), rows.rewards, None
         is_scaled = self.normalize_reward or (reward is not None and self.bonus_coef is None)
         ordinary = clipped(task, sampler.reward_limit(normalizer)) if is_scaled else task

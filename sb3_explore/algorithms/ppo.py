@@ -51,6 +51,8 @@ from sb3_explore.features.spaces import batches_at_once
 from sb3_explore.formulas.returns import discounted_sum
 from sb3_explore.networks.modules import own_random_stream, rescale
 
+_ROWS_FOR_AN_UPDATE = 512
+
 
 class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
     """PPO on the summed advantage of the task and of the bonus, each from its own critic.
@@ -258,7 +260,7 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
             if len(own := np.flatnonzero(explores == exploring.T)):
                 waiting.append(take(rollout, own))
             # An update on a few steps would be mostly noise. They keep, since their policy stands still meanwhile.
-            if 2 * sum(len(part["actions"]) for part in waiting) >= exploring.size:
+            if sum(len(part["actions"]) for part in waiting) >= min(exploring.size / 2, _ROWS_FOR_AN_UPDATE):
                 self._train_on(explores, join(waiting))
                 waiting.clear()
 

@@ -101,7 +101,7 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
         explorer = super()._make_explorer()
         explorer.ent_coef_optimizer = None
         if self.ent_coef_optimizer is not None and self.log_ent_coef is not None:
-            explorer.log_ent_coef = th.nn.Parameter(self.log_ent_coef.detach().clone())
+            explorer.log_ent_coef = self.log_ent_coef.detach().clone().requires_grad_()
             explorer.ent_coef_optimizer = th.optim.Adam([explorer.log_ent_coef], self.lr_schedule(1))
         return explorer
 

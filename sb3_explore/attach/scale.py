@@ -15,8 +15,8 @@ from sb3_explore.formulas.returns import outlier_limit
 EXPLORER_WEIGHT = 10.0
 #: The same for a stock algorithm, at first. Its one policy must unlearn the bonus later.
 FIRST_WEIGHT = 2.0
-H = 10_000
-P = 2
+#: If rewards are informative at once, that weight has fallen to a quarter after so many steps.
+STEPS_TO_A_QUARTER = 10_000
 # A bonus fades, so only its recent scores say how large it is.
 _RECENCY_OF_SCORES = 4.0
 LONGEST_HORIZON = 1000
@@ -125,24 +125,25 @@ class AutoScale:
     weight: float = EXPLORER_WEIGHT
     #: Since the bonus was first attached, and up to the first informative reward that the learner trained on.
     steps: int = 0
-    start: int = 0
+    start: int | None = None
 
     def see(self, rewards: np.ndarray, discounts: np.ndarray, scores: np.ndarray, lengths: np.ndarray) -> None:
         """Take in rows that the learner is about to train on.
 
         :param lengths: the discounted number of steps that each row's score sums
         """
-        if not self.task.deviation:
-            self.start = self.steps
         self.task.update(rewards, np.maximum(1 - discounts, 1 / LONGEST_HORIZON))  # so that costs are flat at γ = 1 too
         self.scores.update(scores, lengths)
 
     def advance(self, new_steps: int, is_for_explorer: bool) -> None:
+        """An explorer's weight stays. A stock algorithm's falls from the first informative reward on."""
         self.steps += new_steps
-        if is_for_explorer:
-            self.weight = EXPLORER_WEIGHT
-        else:
-            self.weight = FIRST_WEIGHT * ((self.start + H) / (self.steps + H)) ** P
+        if not self.task.deviation:
+            self.start = None
+        elif self.start is None:
+            self.start = self.steps
+        fall = 1 if self.start is None else (self.start + STEPS_TO_A_QUARTER) / (self.steps + STEPS_TO_A_QUARTER)
+        self.weight = EXPLORER_WEIGHT if is_for_explorer else FIRST_WEIGHT * fall**2
 
     def weigh_advantages(self, of_task: np.ndarray, of_bonus: np.ndarray) -> np.ndarray:
         """Give the bonus's advantages ``weight`` times the deviation of the task's, where a learner has both."""

@@ -79,15 +79,25 @@ class Sampler:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_ahead": {}}  # which hold views of the original's networks
 
-    def draw(self, size: int, gamma: float, normalizer: VecNormalize | None, needs_windows: bool = True) -> Sample:
-        """Return what the buffer's own ``sample`` would give. From any but a plain one, observations are tensors."""
+    def draw(
+        self,
+        size: int,
+        gamma: float,
+        normalizer: VecNormalize | None,
+        needs_windows: bool = True,
+        for_agent: bool = False,
+    ) -> Sample:
+        """Return what the buffer's own ``sample`` would give. From any but a plain one, observations are tensors.
+
+        :param for_agent: end each n-step window at the explorer's first step, since the agent would not go on that way
+        """
         buffer = self.buffer
         if not is_stock_buffer(buffer):
             (own,), windows = self.draw_own(size, 1, normalizer, needs_windows)
             actions, rewards = own.actions.numpy(force=True), own.rewards.numpy(force=True).ravel()
             return Sample(own.observations, actions, rewards, own.next_observations, discounts_of(own, gamma), windows)
         first = last = self._uniform_indices(size) if self._pairs is None else self._pairs.draw(size)
-        windows, discounts = self._windows(first), gamma
+        windows, discounts = self._windows(first, for_agent), gamma
         if windows.weights is not None:
             lengths = np.count_nonzero(windows.weights, axis=1)
             last, discounts = windows.indices.take(lengths.cumsum() - 1), buffer.gamma**lengths  # type: ignore[attr-defined]
@@ -126,7 +136,7 @@ class Sampler:
             rows = np.random.randint(0, buffer.size(), size)
         return rows if buffer.n_envs == 1 else rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
 
-    def _windows(self, indices: np.ndarray) -> Windows:
+    def _windows(self, indices: np.ndarray, for_agent: bool = False) -> Windows:
         """Return the windows that begin at these steps. As in SB3, they stop at an episode's end or the newest row."""
         buffer = self.buffer
         if (n_steps := getattr(buffer, "n_steps", 1)) == 1:
@@ -134,6 +144,8 @@ class Sampler:
         indices = (indices[:, None] + np.arange(0, n_steps * buffer.n_envs, buffer.n_envs)) % buffer.rewards.size
         ends = np.logical_or(buffer.dones.take(indices), buffer.timeouts.take(indices))
         ends |= indices // buffer.n_envs == (buffer.pos - 1) % buffer.buffer_size
+        if for_agent and (exploring := getattr(buffer, "exploring", None)) is not None:
+            ends |= exploring.take(indices)
         weights = n_step_weights(ends, buffer.gamma)  # type: ignore[attr-defined]
         return Windows(indices[weights > 0], weights)
 

@@ -83,9 +83,9 @@ def test_a_network_altered_in_the_middle_of_a_rollout_acts_and_trains_as_stock(o
 def test_small_plain_networks_run_in_numpy(algorithm, space):
     model = train(algorithm, "noveld", scripted_envs(space=space))
     if algorithm is BonusDQN:
-        networks = model._networks.greedy(model.policy), model._networks.online(model.q_net, model.policy.optimizer)
+        networks = model._networks[0].greedy(model.policy), model._online(explores=False)
     else:
-        networks = model._actor(), model._actor_critic()
+        networks = model._actor(explores=False), model._actor_critic(explores=False)
     assert all(isinstance(network, FlatNetwork | FlatPPOActor | FlatActorCritic) for network in networks)
     assert isinstance(trainable(model.bonus.distillation.predictor), FlatNetwork)
 

@@ -259,4 +259,4 @@ def test_bad_settings(kwargs):
 def test_a_bonus_added_later_gets_a_critic():
     model = tiny(DualCriticPPO)
     model.bonus = Probe()
-    assert model.learn(16).bonus_critic.value_net[-1].weight.any()
+    assert model.learn(64).bonus_critic.value_net[-1].weight.any()

@@ -59,7 +59,10 @@ def test_numpy_takes_the_steps_that_autograd_takes(env, layers, settings):
         recurrent(scripted_envs(**env), layers, through_autograd, learning_rate=0.003, **settings).learn(100)
         for through_autograd in (False, True)
     )
-    assert (type(flat._actor_critic()), type(autograd._actor_critic())) == (FlatGruActorCritic, AutogradActorCritic)
+    assert (type(flat._actor_critic(explores=False)), type(autograd._actor_critic(explores=False))) == (
+        FlatGruActorCritic,
+        AutogradActorCritic,
+    )
     assert_allclose(weights(flat.policy), weights(autograd.policy), atol=1e-4)
     assert_allclose(weights(flat.bonus_critic), weights(autograd.bonus_critic), atol=1e-4)
 

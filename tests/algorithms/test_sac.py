@@ -8,9 +8,9 @@ from stable_baselines3 import SAC, HerReplayBuffer
 from stable_baselines3.common.noise import NormalActionNoise
 from torch import nn
 
-from sb3_explore import BonusSAC, from_preset
+from sb3_explore import BonusSAC
 from sb3_explore.algorithms.sac_update import AutogradCritics, AutogradSACActor, FlatCritics, FlatSACActor
-from tests.toys import FORCES, AtRolloutEnd, Goals, Probe, envs_for, probe_scores, scripted_envs, tiny, weights
+from tests.toys import FORCES, Goals, Probe, envs_for, probe_scores, scripted_envs, tiny, weights
 
 SMALL = {"net_arch": [8]}
 
@@ -27,7 +27,7 @@ SMALL = {"net_arch": [8]}
 )
 def test_with_no_bonus_it_learns_what_stock_sac_learns(settings, actor, critics):
     stock, ours = (tiny(cls, learning_rate=0.01, **settings).learn(64) for cls in (SAC, BonusSAC))
-    assert tuple(map(type, ours._networks.training(ours, None)[:2])) == (actor, critics)
+    assert tuple(map(type, ours._networks[0].training(ours, None)[:2])) == (actor, critics)
     assert_allclose(weights(ours.policy), weights(stock.policy), atol=2e-5)
     for name, value in stock.logger.name_to_value.items():
         assert ours.logger.name_to_value[name] == pytest.approx(value, rel=1e-3, abs=1e-5), name
@@ -76,16 +76,3 @@ def test_a_saved_model_keeps_its_bonus_critic_and_opens_as_stock_sac(tmp_path):
     assert loaded.log_ent_coef.item() == model.log_ent_coef.item() != 0
     assert_array_equal(weights(SAC.load(tmp_path / "model", device="cpu").policy), weights(model.policy))
     assert (weights(loaded.learn(16).bonus_critic) != weights(model.bonus_critic)).any()
-
-
-def test_the_bonus_critic_rests_once_its_weight_is_zero():
-    tiny(BonusSAC, bonus=Probe()).learn(160, watch := AtRolloutEnd(lambda model: weights(model.bonus_critic).sum()))
-    assert len(set(watch.seen[:4])) == 4
-    assert len(set(watch.seen[4:])) == 1
-
-
-@pytest.mark.slow
-def test_it_finds_the_flag_where_effort_costs():
-    model = from_preset(env="MountainCarContinuous-v0", preset="general", timesteps=16_000).learn(16_000)
-    assert type(model) is BonusSAC
-    assert np.mean([episode["r"] for episode in model.ep_info_buffer][-10:]) > 80

@@ -11,7 +11,6 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from torch import nn
 
 from sb3_explore import BonusCallback, BonusDQN, BonusSAC, DualCriticPPO, VecBonusWrapper, from_preset
-from sb3_explore.algorithms.ppo import Fallback
 from sb3_explore.attach.scale import AutoScale, RewardMoments
 from tests.toys import (
     OWN,
@@ -53,41 +52,44 @@ def test_the_same_reward_at_every_step_is_flat(reward):
     assert not moments.standardize(rewards, np.full(999, 0.99), 0.99).any()
 
 
-def weights_of_call(scale, steps, chunks=10, flat_chunks=0):
-    """Return the weight after each of the equal parts of one call of ``learn``."""
-    scale.is_new_call, seen = True, []
-    for chunk in range(chunks):
-        scale.see(np.array([0.0, chunk >= flat_chunks]), np.full(2, 0.99), np.array([0.0, 1.0]), np.ones(2))
-        scale.advance(steps // chunks, steps - (chunk + 1) * steps // chunks)
+def weights_every_10_000_steps(scale, rewards, is_for_explorer=False):
+    seen = []
+    for reward in rewards:
+        scale.see(np.array([0.0, reward]), np.full(2, 0.99), np.array([0.0, 1.0]), np.ones(2))
+        scale.advance(10_000, is_for_explorer)
         seen.append(scale.weight)
     return seen
 
 
-def test_the_weight_falls_from_ten_to_zero_over_two_fifths_of_a_call():
-    assert weights_of_call(AutoScale(), 1000) == pytest.approx([7.5, 5, 2.5] + [0] * 7)
+def test_a_stock_learners_weight_falls_from_the_first_reward_on():
+    # The reward comes at 30,000, so the weight is 2·(40/40)², then 2·(40/50)² and 2·(40/60)².
+    assert weights_every_10_000_steps(AutoScale(), [0, 0, 1, 0, 0]) == pytest.approx([2, 2, 2, 1.28, 8 / 9])
 
 
-def test_it_waits_for_the_first_reward_and_then_plans_for_what_is_left():
-    assert weights_of_call(AutoScale(), 1000, flat_chunks=5) == pytest.approx([10] * 5 + [2.5] + [0] * 4)
-
-
-def test_a_later_call_explores_by_its_share_of_all_steps():
-    weights_of_call(scale := AutoScale(), 30_000)
-    assert weights_of_call(scale, 10_000) == pytest.approx(np.array([7.5, 5, 2.5] + [0] * 7) / 4)
-
-
-@pytest.mark.parametrize(("total", "steps"), [(None, 150_000), (30_000, 30_000)])
-def test_short_calls_anneal_as_one(total, steps):
-    scale = AutoScale(total_timesteps=total)
-    seen = [weights_of_call(scale, 1500, chunks=1)[0] for _ in range(steps // 1500)]
-    assert seen[1:] == pytest.approx(np.maximum(10 - 25 * np.arange(3000, steps + 1, 1500) / steps, 0))
+def test_an_explorers_weight_stays():
+    assert weights_every_10_000_steps(AutoScale(), [0, 1, 0, 1], is_for_explorer=True) == [10] * 4
 
 
 def test_a_saved_scale_goes_on_where_it_was():
-    scale = AutoScale()
-    scale.see(np.array([0.0, 1.0]), np.full(2, 0.99), np.array([0.0, 1.0]), np.ones(2))
-    scale.advance(100, 900)
-    assert weights_of_call(AutoScale.from_state_dict(scale.state_dict()), 900, 9) == pytest.approx([5, 2.5] + [0] * 7)
+    weights_every_10_000_steps(scale := AutoScale(), [0, 0, 1, 0])
+    assert weights_every_10_000_steps(AutoScale.from_state_dict(scale.state_dict()), [0]) == pytest.approx([8 / 9])
+
+
+def test_a_callbacks_weight_follows_neither_the_budget_nor_the_calls():
+    seen = []
+    for calls in [160], [16] * 10, [1600]:
+        model, callback = tiny(A2C), BonusCallback(Probe())
+        watch = AtRolloutEnd(lambda _, callback=callback: callback.intrinsic_reward.weight)
+        for steps in calls:
+            model.learn(steps, [callback, watch], reset_num_timesteps=False)
+        seen.append(watch.seen[:10])
+    assert seen[0] == seen[1] == seen[2] == pytest.approx(2 * (10_016 / (10_000 + 16 * np.arange(1, 11))) ** 2)
+
+
+def test_a_short_off_policy_run_still_has_its_whole_bonus_when_learning_starts():
+    callback = BonusCallback(Probe())
+    tiny(DQN, learning_starts=150).learn(160, callback)
+    assert callback.intrinsic_reward.weight == 2
 
 
 def scaled_envs(algorithm, unit):
@@ -106,14 +108,14 @@ def test_the_rewards_unit_changes_nothing_that_our_algorithms_learn(algorithm):
 
 
 @pytest.mark.parametrize("algorithm", [A2C, DQN])
-def test_a_stock_learners_bonus_is_in_the_tasks_unit_and_ends_at_zero(algorithm):
+def test_a_stock_learners_bonus_is_in_the_tasks_unit(algorithm):
     coefs = []
     for unit in 1, 1000:
         model, (callback,) = attach(algorithm, Probe(), scaled_envs(algorithm, unit), None, learning_rate=0.0)
         watch = AtRolloutEnd(lambda _, callback=callback: callback.intrinsic_reward.coef)
         model.learn(160, callback=[callback, watch])
         coefs.append(np.array(watch.seen[1:]))
-    assert coefs[0][0] > 0 == coefs[0][-1]
+    assert coefs[0].all()
     assert_allclose(coefs[1], 1000 * coefs[0], rtol=1e-4)
 
 
@@ -129,10 +131,12 @@ def test_a_wrappers_bonus_is_centred_and_twice_as_large_as_the_rewards():
 def test_ppo_gives_the_bonuss_advantages_the_weight_times_the_tasks_deviation():
     def look(model):
         buffer = model.rollout_buffer
-        return buffer.bonus_advantages.std() / (buffer.advantages - buffer.bonus_advantages).std()
+        of_bonus, of_task = buffer.bonus_advantages, buffer.advantages - buffer.bonus_advantages
+        assert not of_bonus[~buffer.exploring].any()
+        return of_bonus[buffer.exploring].std() / of_task[buffer.exploring].std()
 
-    tiny(DualCriticPPO, bonus=Probe()).learn(160, watch := AtRolloutEnd(look))
-    assert watch.seen == pytest.approx([7.5, 5, 2.5] + [0] * 7, abs=1e-5)
+    tiny(DualCriticPPO, bonus=Probe(), n_steps=64).learn(384, watch := AtRolloutEnd(look))
+    assert watch.seen == pytest.approx([10] * 3, rel=1e-5)
 
 
 def test_ppos_critic_keeps_its_values_when_their_units_change():
@@ -148,30 +152,10 @@ def test_ppos_critic_keeps_its_values_when_their_units_change():
     assert model.reward_moments.deviation > 10 * deviation
 
 
-@pytest.mark.parametrize(("last_return", "kept"), [(0, 2), (9, 4)])
-def test_when_the_task_takes_the_lead_the_best_policy_comes_back(last_return, kept):
-    fallback, policy, moments = Fallback(), nn.Linear(1, 1), RewardMoments()
-    for number, episode_return in enumerate([1, 5, 3, last_return], start=1):
-        nn.init.constant_(policy.bias, number)
-        moments.value = number
-        has_come_back = fallback.restores_best(policy, moments, [{"r": episode_return}] * 20, bonus_leads=number < 4)
-    assert (policy.bias.item(), moments.value, has_come_back, fallback) == (kept, kept, kept == 2, Fallback())
-
-
-def test_ppos_annealing_survives_a_save(tmp_path):
-    model = from_preset("PPO", env="CartPole-v1", timesteps=50_000).learn(2048)
-    model.save(tmp_path / "model")
-    loaded = DualCriticPPO.load(tmp_path / "model", make_vec_env("CartPole-v1", 16))
-    assert (loaded._fallback.mean_return, loaded.reward_moments) == (model._fallback.mean_return, model.reward_moments)
-    assert loaded._fallback.weights.keys() == model.policy.state_dict().keys()
-    loaded.learn(1024, reset_num_timesteps=False)
-    assert loaded.intrinsic_reward.weight == pytest.approx(10 - 25 * 3072 / 50_000)
-
-
 @pytest.mark.slow
 def test_in_pieces_and_in_disguise_ppo_leaves_the_lure_for_the_goal():
     disguise = {"class": "sb3_explore.envs.disguise:Disguise", "scale": 50, "noise_channels": 2, "reward_scale": 1000}
-    model = from_preset(env="sb3_explore/RoomsLure-v0", timesteps=300_000, wrappers=[disguise])
+    model = from_preset(env="sb3_explore/RoomsLure-v0", wrappers=[disguise])
     for _ in range(8):
         model.learn(20_000, reset_num_timesteps=False)
     assert evaluate_policy(model, model.get_env(), 16, deterministic=False)[0] > 0.8
@@ -182,7 +166,7 @@ def test_a_callback_takes_a_time_limit_for_no_end():
     tiny(A2C, scripted_envs([[(3, False)]], reward=-1.0)).learn(16, callback)
     assert callback.intrinsic_reward.scale.weight == 2
     tiny(A2C, scripted_envs([[(3, True)]], reward=-1.0)).learn(16, callback := BonusCallback(Probe()))
-    assert callback.intrinsic_reward.scale.weight == 0
+    assert callback.intrinsic_reward.scale.weight < 2
 
 
 def bit_flipping_success(model, steps):
@@ -203,15 +187,9 @@ def test_the_default_does_not_keep_her_from_a_goal():
     assert bit_flipping_success(BonusDQN("MultiInputPolicy", BitFlippingEnv(10), **settings), 8000) >= 0.8
 
 
-@pytest.mark.parametrize("calls", [(20_000, 5000), (1000, 1000, 40_000), (30_000, 8000, 100)])
-def test_any_call_but_a_loop_of_short_ones_ends_on_the_task_alone(calls):
-    scale = AutoScale()
-    assert [weights_of_call(scale, steps)[-1] for steps in calls][-1] == 0
-
-
 def test_a_cost_at_every_step_is_flat_with_no_discount_too():
     model = tiny(DualCriticPPO, scripted_envs([[(3, False)]], reward=-1.0), bonus=Probe(), gamma=1.0).learn(32)
-    assert model.intrinsic_reward.weight == 10
+    assert model.intrinsic_reward.scale.task.deviation == 0
 
 
 def test_hers_rewards_are_scaled_and_not_shifted():

@@ -14,7 +14,7 @@ from sb3_explore.experiments.comparing.packing import EPISODES, PackedRun, unpac
 from sb3_explore.experiments.figures.bands import Curves, save_curves
 from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, with_defaults
-from sb3_explore.experiments.settings.tables import NONE, Table, flatten, without
+from sb3_explore.experiments.settings.tables import Table, flatten, without
 
 Run: TypeAlias = RunFolder | PackedRun
 
@@ -95,8 +95,6 @@ def _experiment(run: Run) -> dict[str, str]:
 
 def _has_schedule(config: Table) -> bool:
     """Tell whether anything changes with the share of the budget that is spent."""
-    if config["exploration"] != NONE and config.get("bonus_coef") == "auto":
-        return True
     ends = [(name, f"{name.removesuffix('start')}end") for name in config if name.endswith(".start")]
     if ALGORITHMS[algorithm_name(config["algorithm"])].epsilon_greedy:
         ends.append(("exploration_initial_eps", "exploration_final_eps"))
