@@ -9,12 +9,11 @@ import numpy as np
 
 from sb3_explore.algorithms.ppo_networks import ActorCritic, Outputs, PPOActor
 from sb3_explore.algorithms.ppo_update import ActionUnits, Rows
-from sb3_explore.algorithms.turns import LEAST_EPISODES, Turn, return_to_beat
+from sb3_explore.algorithms.turns import RECENT_EPISODES, Turn, Turns, return_to_beat
 from sb3_explore.core.transitions import join, take
 from sb3_explore.formulas.returns import discounted_sum
 
 _COLUMNS = ("inputs", "actions", "task_rewards", "discounts")
-_EPISODES_TO_JUDGE = 20
 # In how many of the agent's updates an episode of the explorer's is used. One that it can match may have been luck.
 _USES, _USES_OF_A_FIND = 4, 16
 _MOST_ROWS = 8192
@@ -51,7 +50,7 @@ class BetterEpisodes:
         :param latest: the agent's latest returns
         """
         rows, n_steps, starts = {name: rows[name] for name in _COLUMNS}, len(rows["actions"]) // n_envs, [0] * n_envs
-        mean = fmean(latest[-_EPISODES_TO_JUDGE:]) if latest else -math.inf
+        mean = fmean(latest[-RECENT_EPISODES:]) if latest else -math.inf
 
         def is_better(turn: Turn) -> bool:
             return turn.total_reward > mean and not math.isclose(turn.total_reward, mean, rel_tol=1e-6)
@@ -79,12 +78,12 @@ class BetterEpisodes:
                 rows[is_fresh] += len(episode)
         self._episodes = kept[::-1]
 
-    def use(self, latest: Sequence[float], only_fresh: bool) -> list[Episode]:
-        """Return the episodes for one update. There are none until the agent has shown what it can do."""
-        if len(latest) < 2 * LEAST_EPISODES:
-            return []
-        to_beat = return_to_beat(latest)
+    def use(self, turns: Turns, only_fresh: bool) -> list[Episode]:
+        """Return the episodes for one update. Before any find, a better episode has most likely had a better start."""
+        to_beat = return_to_beat(turns.latest)
         episodes = [episode for episode in self._episodes if not only_fresh or episode.is_fresh(to_beat)]
+        if only_fresh and not (turns.has_found or any(episode.turn.total_reward > to_beat for episode in episodes)):
+            return []
         for episode in episodes:
             episode.uses += 1
         return episodes
@@ -92,7 +91,7 @@ class BetterEpisodes:
 
 def seldom_gains(latest: Sequence[float]) -> bool:
     """Tell whether most of the agent's latest episodes tie for the lowest return, as they do under a rare reward."""
-    recent = latest[-_EPISODES_TO_JUDGE:]
+    recent = latest[-RECENT_EPISODES:]
     return not recent or median(recent) == min(recent)
 
 

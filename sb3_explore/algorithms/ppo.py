@@ -272,7 +272,7 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
             rows["advantages"][:] = 0
         self._train_player(explores, lambda: [take(rows, np.random.permutation(count))], size, not only_imitates)
         if not explores:
-            self._imitate(self._better_episodes.use(self.turns.latest, only_fresh=not only_imitates))
+            self._imitate(self._better_episodes.use(self.turns, only_fresh=not only_imitates))
 
     def _imitate(self, episodes: list[Episode]) -> None:
         self.logger.record("train/imitated_episodes", len(episodes))

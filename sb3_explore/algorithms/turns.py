@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ FLAT_SHARE, STUCK_SHARE, UNSURE_SHARE = 0.9, 0.75, 0.25
 LEAST_EPISODES = 4
 # In standard errors, and in ranges of the agent's returns.
 _CLEAR_GAIN, _LARGE_ERROR = 2.0, 0.02
-_LATEST_EPISODES = 100
+_LATEST_EPISODES, RECENT_EPISODES = 100, 20
+_DEVIATIONS_OF_A_FIND = 3
 _EPISODES_AFTER_FIND = 16
 _MOST_EPISODES = 2048
 _LEAST_TURN_LIMIT = 1000
@@ -48,8 +50,12 @@ def _without_extremes(returns: np.ndarray) -> np.ndarray:
 
 
 def return_to_beat(latest: Sequence[float]) -> float:
-    """Return what an episode of the explorer's must beat to be a find: all of the agent's but one lucky one."""
-    return sorted(latest)[-2] if len(latest) > 1 else math.inf
+    """Return what an episode of the explorer's must beat to be a find, and not the luck that the agent has too."""
+    if len(latest) < 2 * LEAST_EPISODES:
+        return math.inf
+    mean = fmean(recent := latest[-RECENT_EPISODES:])
+    deviation = math.dist(recent, [mean] * len(recent)) / math.sqrt(len(recent))
+    return max(sorted(latest)[-2], mean + _DEVIATIONS_OF_A_FIND * deviation)
 
 
 class Turn(NamedTuple):
@@ -80,6 +86,11 @@ class Turns:
     #: How many steps the explorer has had less than its share.
     owed: float = 0.0
     longest_episode: int = 0
+
+    @property
+    def has_found(self) -> bool:
+        """Whether the explorer has ever made a find."""
+        return self.learns_until > 0
 
     def start(self, n_envs: int) -> None:
         """Begin with new episodes in so many environments."""
