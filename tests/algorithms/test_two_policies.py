@@ -14,7 +14,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_explore import Bonus, BonusDQN, BonusSAC, DualCriticPPO, from_preset
 from sb3_explore.algorithms.imitation import BetterEpisodes, Episode, as_agents_rows, imitation_weights
-from sb3_explore.algorithms.turns import Turn
+from sb3_explore.algorithms.turns import Turn, Turns
 from tests.toys import FORCES, AtRolloutEnd, Probe, envs_for, scripted_envs, tiny, weights
 
 ALL = {BonusDQN: DQN, DualCriticPPO: PPO, BonusSAC: SAC}
@@ -182,13 +182,17 @@ def rollout(first):
     return dict.fromkeys(("inputs", "actions", "task_rewards", "discounts"), numbers)
 
 
-@pytest.mark.parametrize(("total_reward", "uses"), [(9, 16), (6.5, 4), (1, 0)], ids=["a find", "good", "poor"])
-def test_an_explorers_episode_is_pieced_together_and_used_up(total_reward, uses):
-    episodes, latest = BetterEpisodes(), [1, 2, 3, 4, 5, 6, 7, 30]
-    latest = [*[0] * 12, *latest]
+@pytest.mark.parametrize(
+    ("total_reward", "has_found", "uses"),
+    [(10, False, 16), (8, True, 4), (8, False, 0), (2, True, 0)],
+    ids=["a find", "good", "good before any find", "poor"],
+)
+def test_an_explorers_episode_is_pieced_together_and_used_up(total_reward, has_found, uses):
+    episodes, latest = BetterEpisodes(), [*range(6)] * 3 + [6, 7]  # whose mean is 2.9, and deviation 2
+    turns = Turns(latest=latest, learns_until=has_found)
     episodes.add_rollout(rollout(0), 2, [(1, Turn(1, False, 0))], latest)
     episodes.add_rollout(rollout(10), 2, [(0, Turn(1, True, total_reward))], latest)
-    used = [episode.rows["actions"].tolist() for _ in range(20) for episode in episodes.use(latest, only_fresh=True)]
+    used = [episode.rows["actions"].tolist() for _ in range(20) for episode in episodes.use(turns, only_fresh=True)]
     assert used == [[6, 7, 14]] * uses
 
 
