@@ -3,11 +3,12 @@
 from collections import deque
 from copy import deepcopy
 from dataclasses import asdict
+from operator import itemgetter
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.utils import safe_mean
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -78,7 +79,7 @@ class WithExplorer(BonusAlgorithm):
         if (turns := self._turns) is None:
             self._update_info_buffer(infos, dones)
             return []
-        if ended := dones.nonzero()[0].tolist():
+        if ended := dones.nonzero()[0].tolist() if True in dones.tolist() else []:
             players = list(zip(infos, turns.exploring.tolist(), strict=True))
             self._explorer_episodes.extend(info["episode"] for info, own in players if own and "episode" in info)
             self._update_info_buffer([{} if own else info for info, own in players], dones)
@@ -89,7 +90,7 @@ class WithExplorer(BonusAlgorithm):
         if self._turns is not None:
             self.logger.record("explorer/share", self.turns.share)
             for key, name in {"r": "ep_rew_mean", "l": "ep_len_mean"}.items() if self._explorer_episodes else ():
-                self.logger.record(f"explorer/{name}", safe_mean([episode[key] for episode in self._explorer_episodes]))
+                self.logger.record(f"explorer/{name}", fmean(map(itemgetter(key), self._explorer_episodes)))
         super().dump_logs(*args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:

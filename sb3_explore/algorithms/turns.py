@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import add
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -94,7 +95,7 @@ class Turns:
 
     def start(self, n_envs: int) -> None:
         """Begin with new episodes in so many environments."""
-        self._sums, self._clock, self._is_monitored = np.zeros(n_envs), 0, False
+        self._sums, self._clock, self._is_monitored = [0.0] * n_envs, 0, False
         self._turn_starts, self._episode_starts = [0] * n_envs, [0] * n_envs
         self._judged_at = 0
         #: Where the explorer acts now, and where it has had a hand in the running episode.
@@ -106,10 +107,11 @@ class Turns:
 
         :param ended: the environments that are done
         """
-        self._sums += rewards
+        # On a few numbers, lists are quicker than NumPy.
+        self._sums = list(map(add, self._sums, rewards.tolist()))
         self._clock += 1
-        self.owed += self.share * len(rewards) - self._n_acting
-        self.agent_steps += len(rewards) - self._n_acting
+        self.owed += self._owed_per_step
+        self.agent_steps += self._n_agents
         if not ended:
             return []
         # A lost life is done too, but its monitor's episode goes on.
@@ -122,14 +124,14 @@ class Turns:
 
     def end_long_turns(self) -> list[Turn]:
         """End the turns that are far longer than any episode so far, or a task with no end would have one player."""
-        earliest = self._clock - max(2 * self.longest_episode, _LEAST_TURN_LIMIT)
-        if min(self._turn_starts) >= earliest:
+        if self._clock - min(self._turn_starts) <= _LEAST_TURN_LIMIT:
             return []
+        earliest = self._clock - max(2 * self.longest_episode, _LEAST_TURN_LIMIT)
         envs = [env for env, start in enumerate(self._turn_starts) if start < earliest]
-        return self._end_turns(envs, is_new_episode=False)
+        return self._end_turns(envs, is_new_episode=False) if envs else []
 
     def _end_turns(self, envs: list[int], is_new_episode: bool) -> list[Turn]:
-        turns = [Turn(env, self.acting.item(env), self._sums.item(env)) for env in envs]
+        turns = [Turn(env, self.acting.item(env), self._sums[env]) for env in envs]
         for env, is_explorers, total_reward in turns:
             self._sums[env], self._turn_starts[env] = 0, self._clock
             if not is_explorers:
@@ -161,6 +163,7 @@ class Turns:
         for rank, env in enumerate(envs):
             acting[env] = rank + 0.5 <= wanted
             exploring[env] = acting[env] or (exploring[env] and not is_new_episode)
-        self.acting, self.exploring, self._n_acting = np.array(acting), np.array(exploring), sum(acting)
+        self.acting, self.exploring = np.array(acting), np.array(exploring)
+        self._n_agents, self._owed_per_step = n_envs - sum(acting), self.share * n_envs - sum(acting)
         #: Whether it is the explorer, for each policy that acts somewhere.
         self.players = sorted(set(acting))
