@@ -76,8 +76,29 @@ class Scripted(gym.Env):
         self.steps.append(Step(before, deepcopy(action), reward, self._observation, *ends))
         return deepcopy(self._observation), reward, *ends, {}
 
+
+class Masked(Scripted):
+    """Each state has a random mask, and a forbidden action is an error. ``masks`` has that of each step."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        space, self.masks = self.action_space, []
+        is_binary = isinstance(space, spaces.MultiBinary)
+        self._sizes = np.full(space.n, 2) if is_binary else np.ravel(space.nvec if space.shape else space.n)
+        self._starts = self._sizes.cumsum() - self._sizes
+
+    def draw(self):
+        self._mask = self._rng.random(self._sizes.sum()) < 0.4
+        self._mask[self._starts + self._rng.integers(self._sizes)] = True
+        return super().draw()
+
     def action_masks(self):
-        return [True, False, True]
+        return self._mask.tolist()
+
+    def step(self, action):
+        assert self._mask[self._starts + np.asarray(action, int)].all(), "a forbidden action"
+        self.masks.append(self._mask)
+        return super().step(action)
 
 
 class Goals(Scripted):
@@ -107,7 +128,8 @@ def scripted_envs(script=(((3, True), (4, False)), ((2, False), (5, True))), cls
 
 def envs_for(algorithm, *args, **kwargs):
     actions = FORCES if algorithm in (SAC, BonusSAC, TD3, DDPG, TQC, CrossQ) else CHOICES
-    return scripted_envs(*args, **{"actions": actions} | kwargs)
+    task = {"actions": actions} | ({"cls": Masked} if algorithm is MaskablePPO else {})
+    return scripted_envs(*args, **task | kwargs)
 
 
 def true_steps(venv):
