@@ -104,6 +104,17 @@ def replacing_progress(model: BaseAlgorithm, share_done: Callable[[], float]) ->
 
 
 @contextmanager
+def changing_logits(distribution: Any, change: Callable[[Any], Any]) -> Iterator[None]:
+    """Have one of SB3's discrete distributions take ``change(logits)``, whatever the policy did to make them."""
+    own = distribution.proba_distribution
+    undo = _replace(distribution, "proba_distribution", lambda action_logits: own(change(action_logits)))
+    try:
+        yield
+    finally:
+        undo()
+
+
+@contextmanager
 def noting_sampled_rows(buffer: ReplayBuffer) -> Iterator[list[Any]]:
     """Collect the indices at which the buffer reads its actions.
 

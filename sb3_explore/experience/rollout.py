@@ -24,6 +24,8 @@ class DualRolloutBuffer(RolloutBuffer):
     bonus_returns: np.ndarray | None = None
     #: A GRU policy's memory before each step.
     states: np.ndarray | None = None
+    #: What the task's ``action_masks()`` gave before each step.
+    masks: np.ndarray | None = None
     #: If two policies played: where the explorer acted, the task's own rewards, and γ or 0 at a terminal step.
     exploring: np.ndarray | None = None
     task_rewards: np.ndarray | None = None

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_explore.core import Observations
 from sb3_explore.errors import UsageError
 from sb3_explore.experience import patches
+from sb3_explore.experience.masks import keeps_masks, next_masks
 from sb3_explore.experience.replay import gather_observations, is_stock_buffer, next_observations
 from sb3_explore.features.spaces import batches_at_once
 from sb3_explore.formulas.returns import n_step_weights, outlier_limit
@@ -44,12 +45,20 @@ class Windows(NamedTuple):
         terms[self.weights > 0] = rewards
         return np.einsum("ij,ij->i", terms, self.weights)
 
+    def ends(self) -> tuple[np.ndarray, Any]:
+        """Return the index of each row's last step, and how many steps the row has."""
+        if self.weights is None:
+            return self.indices, 1
+        lengths = np.count_nonzero(self.weights, axis=1)
+        return self.indices.take(lengths.cumsum() - 1), lengths
+
 
 class Sample(NamedTuple):
     """Sampled rows. With n-step returns, a row stands for its whole window.
 
     :param discounts: γⁿ after n steps, and 0 where the last observation is terminal
     :param windows: None if they were not asked for, and the buffer's own method drew the rows
+    :param next_masks: those of ``next_observations``, if replay has masks. One that is not known allows nothing.
     """
 
     observations: Observations
@@ -58,6 +67,7 @@ class Sample(NamedTuple):
     next_observations: Observations
     discounts: np.ndarray
     windows: Windows | None
+    next_masks: np.ndarray | None = None
 
 
 class Sampler:
@@ -91,16 +101,18 @@ class Sampler:
 
         :param for_agent: end each n-step window at the explorer's first step, since the agent would not go on that way
         """
-        buffer = self.buffer
+        buffer, is_masked = self.buffer, keeps_masks(self.buffer)
         if not is_stock_buffer(buffer):
-            (own,), windows = self.draw_own(size, 1, normalizer, needs_windows)
+            (own,), windows = self.draw_own(size, 1, normalizer, needs_windows or is_masked)
             actions, rewards = own.actions.numpy(force=True), own.rewards.numpy(force=True).ravel()
-            return Sample(own.observations, actions, rewards, own.next_observations, discounts_of(own, gamma), windows)
+            masks = next_masks(buffer, windows.ends()[0]) if is_masked and windows is not None else None
+            following = own.next_observations
+            return Sample(own.observations, actions, rewards, following, discounts_of(own, gamma), windows, masks)
         first = last = self._uniform_indices(size) if self._pairs is None else self._pairs.draw(size)
-        windows, discounts = self._windows(first, for_agent), gamma
+        windows, discounts = self._windows(first, for_agent, is_masked), gamma
         if windows.weights is not None:
-            lengths = np.count_nonzero(windows.weights, axis=1)
-            last, discounts = windows.indices.take(lengths.cumsum() - 1), buffer.gamma**lengths  # type: ignore[attr-defined]
+            last, lengths = windows.ends()
+            discounts = buffer.gamma**lengths  # type: ignore[attr-defined]
         observations = gather_observations(buffer.observations, first, buffer.observation_space)
         following, rewards = next_observations(buffer, last), buffer.rewards.take(windows.indices)
         if normalizer is not None:
@@ -108,7 +120,8 @@ class Sampler:
             rewards = normalizer.normalize_reward(rewards)
         goes_on = buffer.dones.take(last) <= buffer.timeouts.take(last)
         actions = buffer.actions.reshape(buffer.rewards.size, -1).take(first, axis=0)
-        return Sample(observations, actions, windows.sums(rewards), following, goes_on * discounts, windows)
+        masks = next_masks(buffer, last) if is_masked else None
+        return Sample(observations, actions, windows.sums(rewards), following, goes_on * discounts, windows, masks)
 
     def draw_own(
         self, batch_size: int, count: int, normalizer: VecNormalize | None, needs_windows: bool = True
@@ -136,8 +149,11 @@ class Sampler:
             rows = np.random.randint(0, buffer.size(), size)
         return rows if buffer.n_envs == 1 else rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
 
-    def _windows(self, indices: np.ndarray, for_agent: bool = False) -> Windows:
-        """Return the windows that begin at these steps. As in SB3, they stop at an episode's end or the newest row."""
+    def _windows(self, indices: np.ndarray, for_agent: bool = False, is_masked: bool = False) -> Windows:
+        """Return the windows that begin at these steps. As in SB3, they stop at an episode's end or the newest row.
+
+        :param is_masked: stop one step before a time limit, at the last state whose mask is known
+        """
         buffer = self.buffer
         if (n_steps := getattr(buffer, "n_steps", 1)) == 1:
             return Windows(indices)
@@ -146,6 +162,9 @@ class Sampler:
         ends |= indices // buffer.n_envs == (buffer.pos - 1) % buffer.buffer_size
         if for_agent and (exploring := getattr(buffer, "exploring", None)) is not None:
             ends |= exploring.take(indices)
+        if is_masked:
+            is_unknown = ~next_masks(buffer, indices[:, 1:]).any(axis=2)
+            ends[:, :-1] |= np.logical_and(is_unknown, buffer.timeouts.take(indices[:, 1:]))
         weights = n_step_weights(ends, buffer.gamma)  # type: ignore[attr-defined]
         return Windows(indices[weights > 0], weights)
 
