@@ -31,6 +31,7 @@ from sb3_explore.core.snapshots import from_recipe
 from sb3_explore.envs.adapters import as_vec_env
 from sb3_explore.errors import UsageError, check_bool, check_number
 from sb3_explore.experience import patches
+from sb3_explore.experience.masks import MaskReader
 from sb3_explore.features.extractors import StandardizedExtractor, reads_all_digits, standardizers
 from sb3_explore.features.spaces import parts
 from sb3_explore.files import replacing
@@ -52,6 +53,7 @@ class BonusAlgorithm(BaseAlgorithm):
     #: Of the policy as it was made, if it standardises its inputs.
     _untrained_checksum: int | None = None
     _standardizers: Sequence[Any] = ()
+    _reader: MaskReader | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._chooses_device = kwargs.get("device", "auto") == "auto"
@@ -156,6 +158,11 @@ class BonusAlgorithm(BaseAlgorithm):
             reward.start(self.env, self._last_obs)
         return reward
 
+    def _mask_reader(self, env: VecEnv) -> MaskReader:
+        if self._reader is None or self._reader.venv is not env:
+            self._reader = MaskReader(env)
+        return self._reader
+
     def _input_checksum(self) -> int:
         """Return a number that changes with the weights of the layers that read the features, as any training does."""
         widths = {extractor.features_dim for extractor in standardizers(self.policy)}
@@ -231,7 +238,7 @@ class BonusAlgorithm(BaseAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         own = ["bonus", "bonus_kwargs", "intrinsic_reward", "reward_moments"]
-        own += ["_has_saved_bonus", "_chooses_device", "_standardizers", "_networks"]
+        own += ["_has_saved_bonus", "_chooses_device", "_standardizers", "_networks", "_reader"]
         return [*super()._excluded_save_params(), *own]
 
     def save(

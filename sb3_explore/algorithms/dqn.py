@@ -11,7 +11,15 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.dqn import policies as stock_policies
 
-from sb3_explore.algorithms.dqn_update import DQNBatch, QNetworks, RandomizedValues, dqn_targets, update_dqn
+from sb3_explore.algorithms.dqn_update import (
+    DQNBatch,
+    QNetworks,
+    RandomizedValues,
+    dqn_targets,
+    limits_under_masks,
+    update_dqn,
+)
+from sb3_explore.algorithms.masking import WithMasks, masked, redraw_forbidden, unmasked_predict
 from sb3_explore.algorithms.off_policy import BonusOffPolicy, ScoredSample
 from sb3_explore.algorithms.policies import DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
 from sb3_explore.attach.reward import BonusCoef
@@ -19,6 +27,7 @@ from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, choose
 from sb3_explore.experience.replay import is_stock_buffer
 from sb3_explore.experience.sampler import cut_rows
+from sb3_explore.formulas.masks import allowed_values
 from sb3_explore.networks import FlatNetwork, Network
 from sb3_explore.networks.modules import copy_batch_norm_stats, polyak_average
 
@@ -28,11 +37,12 @@ _LEAST_EXPLORER_EPSILON = 0.25
 _MOST_INDICES = 1024
 
 
-class BonusDQN(BonusOffPolicy, DQN):
+class BonusDQN(WithMasks, BonusOffPolicy, DQN):
     """DQN toward the target ``reward_coef·r + bonus_coef·ξ + γ·max Q̄(s′, ·)``, where ξ is the bonus's score now.
 
     With no ``bonus_coef``, that policy is ``explorer``, and ``policy`` is an agent that learns from the task alone.
     Replay holds the task's reward alone. Every keyword of :class:`~stable_baselines3.DQN` works too.
+    If the task has ``action_masks()``, it acts and takes that maximum among the allowed actions.
 
     :param policy: a policy's class or name, such as ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``
     :param env: an environment or its id, a ``VecEnv``, a Gymnasium vector environment or an envpool pool
@@ -131,9 +141,19 @@ class BonusDQN(BonusOffPolicy, DQN):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Act ε-greedily, with a coin for each environment where SB3 tosses one for all."""
-        if self.num_timesteps < learning_starts or getattr(self.predict, "__func__", None) is not DQN.predict:
-            return super()._sample_action(learning_starts, action_noise, n_envs)
+        masks, is_warming_up = self._last_masks, self.num_timesteps < learning_starts
+        if not is_warming_up and unmasked_predict(self) is DQN.predict:
+            actions = self._epsilon_greedy_actions(n_envs)
+        elif is_warming_up or masks is None:
+            actions = super()._sample_action(learning_starts, action_noise, n_envs)[0]
+        else:
+            actions = self.predict(self._last_obs, action_masks=masks)[0]  # type: ignore[arg-type]
+        if masks is not None:
+            redraw_forbidden(actions, masks, self.action_space.np_random)
+        return actions, actions
+
+    def _epsilon_greedy_actions(self, n_envs: int) -> np.ndarray:
+        """Toss a coin for each environment, where SB3 tosses one for all."""
         rates = [self.exploration_rate] * n_envs
         if self._turns is not None and not self.deep_exploration and rates[0] < _LEAST_EXPLORER_EPSILON:
             rates = [_LEAST_EXPLORER_EPSILON if explores else rates[0] for explores in self._turns.acting.tolist()]
@@ -147,14 +167,15 @@ class BonusDQN(BonusOffPolicy, DQN):
             for env, coin in enumerate(np.random.rand(n_envs).tolist()):
                 if coin < rates[env]:
                     actions[env] = self.action_space.sample()
-        return actions, actions
+        return actions
 
     def _best_actions(self, explores: bool) -> np.ndarray:
         if self.deep_exploration:
             return self._optimistic_actions(explores)
         if (network := self._networks[explores].greedy(policy := self._policy(explores))) is None:
-            return policy.predict(self._last_obs)[0]
-        return network.predict(network.encode(self._last_obs)).argmax(1)
+            with masked(policy, self._last_masks):
+                return policy.predict(self._last_obs)[0]
+        return allowed_values(network.predict(network.encode(self._last_obs)), self._last_masks).argmax(1)
 
     def _online(self, explores: bool, to_train: bool = False) -> Network:
         return self._networks[explores].online(self._owner(explores).q_net, self._policy(explores).optimizer, to_train)
@@ -174,7 +195,8 @@ class BonusDQN(BonusOffPolicy, DQN):
         if self.episode_indices is None:
             self.episode_indices = randomized.draw_indices(self.n_envs)
         outputs = online.predict(online.encode(self._last_obs))
-        return randomized.values(self._last_obs, self.episode_indices, outputs)[0].argmax(1)
+        (values,) = randomized.values(self._last_obs, self.episode_indices, outputs)
+        return allowed_values(values, self._last_masks).argmax(1)
 
     def _end_episode(self, env: int) -> None:
         if self.episode_indices is not None:
@@ -227,6 +249,7 @@ class BonusDQN(BonusOffPolicy, DQN):
             online if self.double_q else None,
             self._randomized_values(explores) if self.deep_exploration else None,
         )
+        error_limits = limits_under_masks(rows, error_limits)
         limits = repeat(None) if error_limits is None else cut_rows(error_limits / np.float32(size_of_sum), count)
         columns = online.encode(rows.observations), actions, targets
         return list(map(DQNBatch, *(cut_rows(column, count) for column in columns), limits))

@@ -14,6 +14,7 @@ from sb3_explore.core import Observations
 from sb3_explore.experience.sampler import Sample
 from sb3_explore.features.preprocessing import encoding_of
 from sb3_explore.formulas.losses import td_loss, td_targets
+from sb3_explore.formulas.masks import allowed_values
 from sb3_explore.formulas.randomized_values import optimistic_values, prior_spreads, regression_targets
 from sb3_explore.networks import AutogradNetwork, Backends, FlatNetwork, Mlp, Network, choose_network, no_network
 
@@ -56,7 +57,7 @@ class RandomizedValues:
 def dqn_targets(
     rows: Sample, rewards: np.ndarray, target: Network, chooser: Network | None, randomized: RandomizedValues | None
 ) -> np.ndarray:
-    """Return y = r + γ·Q̄(s′, a*).
+    """Return y = r + γ·Q̄(s′, a*), where a* is the best of the actions that s′ allows.
 
     :param chooser: the network that picks a*, as the online one does in double DQN; None for the target network
     """
@@ -64,8 +65,20 @@ def dqn_targets(
     values = [network.predict(network.encode(rows.next_observations)) for network in networks]
     if randomized is not None:
         values = randomized.values(rows.next_observations, randomized.draw_indices(), *values)
-    targets = td_targets(rewards, rows.discounts, values[0], values[-1]).astype(np.float32)
+    choices = allowed_values(values[-1], rows.next_masks)
+    targets = td_targets(rewards, rows.discounts, values[0], choices).astype(np.float32)
     return targets if randomized is None else randomized.targets(rows.observations, rows.actions.ravel(), targets)
+
+
+def limits_under_masks(rows: Sample, error_limits: np.ndarray | None) -> np.ndarray | None:
+    """Let a row count with no error if the mask of its s′ is not known, as at a time limit.
+
+    Any guess could let the value of a forbidden action into the target, and nothing ever corrects such a value.
+    """
+    if rows.next_masks is None:
+        return error_limits
+    has_target = rows.next_masks.any(axis=1) | (rows.discounts == 0)
+    return np.where(has_target, np.inf if error_limits is None else error_limits, 0).astype(np.float32)
 
 
 def update_dqn(online: Network, batch: DQNBatch, is_huber: bool, max_grad_norm: float) -> float:

@@ -13,7 +13,7 @@ from sb3_explore.algorithms.turns import RECENT_EPISODES, Turn, Turns, return_to
 from sb3_explore.core.transitions import join, take
 from sb3_explore.formulas.returns import discounted_sum
 
-_COLUMNS = ("inputs", "actions", "task_rewards", "discounts")
+_COLUMNS = ("inputs", "actions", "task_rewards", "discounts", "masks")
 # In how many of the agent's updates an episode of the explorer's is used. One that it can match may have been luck.
 _USES, _USES_OF_A_FIND = 4, 16
 _MOST_ROWS = 8192
@@ -49,7 +49,8 @@ class BetterEpisodes:
         :param ended: its turns, each with its last step
         :param latest: the agent's latest returns
         """
-        rows, n_steps, starts = {name: rows[name] for name in _COLUMNS}, len(rows["actions"]) // n_envs, [0] * n_envs
+        rows = {name: rows[name] for name in _COLUMNS if name in rows}
+        n_steps, starts = len(rows["actions"]) // n_envs, [0] * n_envs
         mean = fmean(latest[-RECENT_EPISODES:]) if latest else -math.inf
 
         def is_better(turn: Turn) -> bool:
@@ -131,6 +132,7 @@ def imitate(
     count = min(math.ceil(_EPOCHS * len(weights) / _BATCH_SIZE), _MOST_BATCHES)
     zeros = np.zeros(_BATCH_SIZE, np.float32)
     for drawn in np.random.choice(len(weights), (count, _BATCH_SIZE), p=weights / weights.sum()):
-        network.forward(network.encode(take(rows["inputs"], drawn), actions[drawn]))
+        masks = rows["masks"][drawn] if "masks" in rows else None
+        network.forward(network.encode(take(rows["inputs"], drawn), actions[drawn]), masks)
         network.backward(Outputs(zeros - 1 / _BATCH_SIZE, 0.0, zeros, None))
         network.step(max_grad_norm, value_learning_rate=0.0)

@@ -21,6 +21,7 @@ from sb3_explore.algorithms.turns import STUCK_SHARE
 from sb3_explore.attach.reward import Rewards, Weighting
 from sb3_explore.attach.scale import clipped, standard_deviation
 from sb3_explore.experience.columns import write_columns
+from sb3_explore.experience.masks import keeps_masks, store_next_masks
 from sb3_explore.experience.recorder import observation_normalizer
 from sb3_explore.experience.replay import end_windows, latest_observations, store_step, takes_plain_steps
 from sb3_explore.experience.sampler import Sample, Sampler
@@ -51,6 +52,8 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
     actor: Any
     distinct_replay = False
     _sampler: Sampler | None = None
+    #: The task's masks for ``_last_obs``.
+    _last_masks: np.ndarray | None = None
     # The steps at which the inputs were last measured, and the bonus was last logged.
     _measured_at = _logged_at = -_STEPS_BETWEEN_LOOKS
 
@@ -73,7 +76,8 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
         end_windows(self.replay_buffer, observations, was_reset)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_sampler", "_measured_at", "_logged_at", "_training_due"]
+        own = ["_sampler", "_last_masks", "_measured_at", "_logged_at", "_training_due"]
+        return [*super()._excluded_save_params(), *own]
 
     def learn(self: SelfOffPolicy, total_timesteps: int, *args: Any, **kwargs: Any) -> SelfOffPolicy:
         """Train for ``total_timesteps``. The other arguments are those of the stock algorithm's ``learn``."""
@@ -106,6 +110,8 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
         self._update_players()
         if (turns := self._turns) is not None:
             turns.end_long_turns()
+        self._last_masks = (mask_reader := self._mask_reader(env)).read()
+        stores_masks = mask_reader.has_masks or keeps_masks(replay_buffer)
         exploring, num_collected_steps, num_collected_episodes = np.zeros(env.num_envs, bool), 0, 0
         has_callback, continue_training = not does_nothing(callback), True
         while (num_collected_steps if counts_steps else num_collected_episodes) < train_freq.frequency:
@@ -128,6 +134,9 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
             if not continue_training:
                 self._finish_with_steps()
                 return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
+            if stores_masks:
+                self._last_masks = mask_reader.read()
+                store_next_masks(replay_buffer, self._last_masks, dones)
             self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()

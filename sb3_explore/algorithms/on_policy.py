@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_explore.algorithms.base import does_nothing
 from sb3_explore.algorithms.explorer import WithExplorer
+from sb3_explore.algorithms.masking import WithMasks
 from sb3_explore.algorithms.ppo_networks import ActorCritic, Estimates, PPOActor, with_states
 from sb3_explore.algorithms.recurrent import MlpGruPolicy
 from sb3_explore.algorithms.turns import Turn
@@ -78,7 +79,7 @@ class StepLocals(dict[str, Any]):
     get, keys, items = Mapping.get, Mapping.keys, Mapping.items  # type: ignore[assignment]
 
 
-class BonusOnPolicy(WithExplorer, OnPolicyAlgorithm):
+class BonusOnPolicy(WithMasks, WithExplorer, OnPolicyAlgorithm):
     """A mixin that goes before one of SB3's on-policy algorithms."""
 
     rollout_buffer: DualRolloutBuffer
@@ -151,6 +152,7 @@ class BonusOnPolicy(WithExplorer, OnPolicyAlgorithm):
         turns, exploring, self._ended_turns = self._turns, np.zeros(env.num_envs, bool), []
         is_box, has_own_add = isinstance(self.action_space, spaces.Box), not buffer.is_stock("add")
         has_callback, continue_training = not does_nothing(callback), True
+        mask_reader = self._mask_reader(env)
         acted: list[Acted] = []
         finals: dict[tuple[int, int], Observations] = {}
         for n_steps in range(n_rollout_steps):
@@ -159,7 +161,9 @@ class BonusOnPolicy(WithExplorer, OnPolicyAlgorithm):
             if turns is not None:
                 exploring = turns.exploring
                 write_columns(buffer, n_steps, {"exploring": turns.acting})
-            actions, states = self._act(n_steps, acted)
+            if (action_masks := mask_reader.read()) is not None:
+                write_columns(buffer, n_steps, {"masks": action_masks})
+            actions, states = self._act(n_steps, acted, action_masks)
             clipped_actions = self._within_bounds(actions) if is_box else actions
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
@@ -207,12 +211,12 @@ class BonusOnPolicy(WithExplorer, OnPolicyAlgorithm):
         for policy in self._policies:
             policy.reset_noise(self.n_envs)
 
-    def _act(self, step: int, acted: list[Acted]) -> tuple[np.ndarray, Any]:
+    def _act(self, step: int, acted: list[Acted], masks: np.ndarray | None) -> tuple[np.ndarray, Any]:
         """Return each environment's action by its player, and a GRU's next states."""
         results = []
         for explores in (False,) if self._turns is None else self._turns.players:
             actor = self._actor(explores)
-            actions, outputs, states = actor.act(self._last_obs, self._last_states)
+            actions, outputs, states = actor.act(self._last_obs, self._last_states, masks)
             acted.append(Acted(explores, actor.estimates, step, outputs))
             results.append((actions, states))
         if len(results) > 1:

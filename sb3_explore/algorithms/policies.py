@@ -5,6 +5,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3.common import policies
 from stable_baselines3.common.preprocessing import preprocess_obs
@@ -13,6 +14,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as dqn_policies
 from torch import nn
 
+from sb3_explore.algorithms.masking import predict_with_masks
 from sb3_explore.algorithms.recurrent import MlpGruPolicy
 from sb3_explore.errors import check_bool, check_integer
 
@@ -72,6 +74,17 @@ class DQNMlpPolicy(dqn_policies.DQNPolicy):
 
     def make_q_net(self) -> DirectQNetwork:
         return self._make_network(1 + self.index_dim)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Return the best actions, among those that any ``action_masks`` allow."""
+        return predict_with_masks(super().predict, self, action_masks, observation, state, episode_start, deterministic)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm, "index_dim": self.index_dim}

@@ -61,7 +61,8 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
 
     Every keyword of :class:`~stable_baselines3.PPO` works too. ``max_grad_norm`` clips each network on its own, so
     that a critic's large gradient cannot starve the actor. ``"MlpGruPolicy"``, ``"CnnGruPolicy"`` and
-    ``"MultiInputGruPolicy"`` have a memory. ``ent_coef`` may be a schedule.
+    ``"MultiInputGruPolicy"`` have a memory. ``ent_coef`` may be a schedule. If the task has ``action_masks()``,
+    it acts and learns as MaskablePPO does.
 
     :param policy: a policy's class or name, such as ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``
     :param env: an environment or its id, a ``VecEnv``, a Gymnasium vector environment or an envpool pool
@@ -123,9 +124,7 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         check_bool("normalize_actions", self.normalize_actions)
         super()._setup_model()
         self._networks, self._recent_rewards = (PPONetworks(), PPONetworks()), RecentRewards()
-        #: The steps of the agent, and of the explorer, that are still too few for an update.
-        self._waiting: tuple[list[Rows], list[Rows]] = [], []
-        self._better_episodes = BetterEpisodes()
+        self._forget_steps()
         migrations.drop_fallback(vars(self))
         self._learning_rates()
         self._setup_bonus_critic()
@@ -135,8 +134,16 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         if self.normalize_actions and (units := ActionUnits.of(self.policy)) is not None:
             units.stretch_policy()
 
+    def _forget_steps(self) -> None:
+        #: The steps of the agent, and of the explorer, that are still too few for an update.
+        self._waiting: tuple[list[Rows], list[Rows]] = [], []
+        self._better_episodes = BetterEpisodes()
+
     def _start_episodes(self, was_reset: bool) -> None:
+        was_masked = self._is_masked
         super()._start_episodes(was_reset)
+        if self._is_masked != was_masked:  # steps with masks and without cannot share a batch
+            self._forget_steps()
         if was_reset or not self.rollout_buffer.full:  # the steps of a rollout that was stopped are lost
             self._better_episodes.running.clear()
 

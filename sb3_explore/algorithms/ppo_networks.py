@@ -16,11 +16,13 @@ from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActor
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
+from sb3_explore.algorithms.masking import masked
 from sb3_explore.algorithms.policies import BonusCritic
 from sb3_explore.algorithms.recurrent import GruTrunk, MlpGruPolicy, MultiInputGruPolicy
 from sb3_explore.core import Observations
 from sb3_explore.features.preprocessing import encoding_of
 from sb3_explore.formulas import distributions
+from sb3_explore.formulas.masks import logit_offsets
 from sb3_explore.networks import AutogradNetwork, Backends, FlatNetwork, Mlp, choose_network
 from sb3_explore.networks.autograd import clip_gradients, fuse, to_numpy
 from sb3_explore.networks.flat import FlatGru, can_stack
@@ -124,7 +126,9 @@ class FlatPPOActor:
         self._trunk = FlatGru(mlps[0]) if len(mlps) > 1 else None
         self._actor, self._distribution = FlatNetwork(mlps[-1]), FlatDistribution(policy)
 
-    def act(self, observations: Observations, states: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, Any]:
+    def act(
+        self, observations: Observations, states: np.ndarray | None, masks: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray, Any]:
         """Return actions, the outputs that ``estimates`` needs, and a GRU's next states."""
         if self._trunk is None or states is None:
             inputs = self._actor.encode(observations)
@@ -132,6 +136,8 @@ class FlatPPOActor:
             inputs = self._trunk.predict((self._trunk.encode(observations), states))
             states = inputs[:, -states.shape[1] :]
         outputs = self._actor.predict(inputs)
+        if masks is not None:
+            outputs = outputs + logit_offsets(masks, outputs.shape[1])
         actions = self._distribution.draw(outputs)
         if self._evaluate is not self._distribution.evaluate:
             self._evaluate = self._distribution.evaluate
@@ -146,10 +152,13 @@ class AutogradPPOActor:
     """The same for any policy, through its own ``forward``."""
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
-        self._network = AutogradNetwork(policy, [policy])
+        self._policy, self._network = policy, AutogradNetwork(policy, [policy])
 
-    def act(self, observations: Observations, states: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, Any]:
-        actions, values, log_probs, *following = self._network.predict(with_states(observations, states))
+    def act(
+        self, observations: Observations, states: np.ndarray | None, masks: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray, Any]:
+        with masked(self._policy, masks):
+            actions, values, log_probs, *following = self._network.predict(with_states(observations, states))
         return actions, np.array([log_probs.ravel(), values.ravel()]).T, following[0] if following else None
 
     def estimates(self, outputs: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
@@ -177,13 +186,15 @@ class FlatActorCritic:
         encoded = {encode: encode(observations) for encode in dict.fromkeys(encodings)}
         return [self._distribution.action_rows(actions), *(encoded[encode] for encode in encodings)]
 
-    def forward(self, inputs: Sequence[np.ndarray]) -> Outputs:
+    def forward(self, inputs: Sequence[np.ndarray], masks: np.ndarray | None = None) -> Outputs:
         if self._stack is None:
             outputs: Any = [tower.forward(own) for tower, own in zip(self._towers, inputs[1:], strict=True)]
         else:
             outputs = self._stack.forward(inputs[1])
-        evaluation = self._distribution.evaluate(outputs[0][:, : self._n_outputs], inputs[0])
-        log_probs, entropies, self._through_distribution = evaluation
+        of_actor = outputs[0][:, : self._n_outputs]
+        if masks is not None:
+            of_actor = of_actor + logit_offsets(masks, of_actor.shape[1])
+        log_probs, entropies, self._through_distribution = self._distribution.evaluate(of_actor, inputs[0])
         return Outputs(log_probs, entropies, outputs[1][:, 0], outputs[2][:, 0] if len(outputs) > 2 else None)
 
     def backward(self, gradients: Outputs) -> None:
@@ -224,8 +235,8 @@ class FlatGruActorCritic(FlatActorCritic):
     def encode(self, observations: Any, actions: Any) -> list[Any]:
         return [self._distribution.action_rows(actions), self._trunk.encode(observations[0]), observations[1]]
 
-    def forward(self, inputs: Sequence[np.ndarray]) -> Outputs:
-        return super().forward([inputs[0], *[self._trunk.forward(inputs[1:])] * len(self._towers)])
+    def forward(self, inputs: Sequence[np.ndarray], masks: np.ndarray | None = None) -> Outputs:
+        return super().forward([inputs[0], *[self._trunk.forward(inputs[1:])] * len(self._towers)], masks)
 
     def backward(self, gradients: Outputs) -> None:
         super().backward(gradients)
@@ -288,8 +299,9 @@ class AutogradActorCritic:
             return outputs
         return *outputs, self._critic(observations, features[0] if len(features) == 1 else None).flatten()
 
-    def forward(self, inputs: Sequence[Any]) -> Outputs:
-        log_probs, entropies, values, *bonus_values = self._network.forward(inputs)
+    def forward(self, inputs: Sequence[Any], masks: np.ndarray | None = None) -> Outputs:
+        with masked(self._policy, masks):
+            log_probs, entropies, values, *bonus_values = self._network.forward(inputs)
         return Outputs(log_probs, entropies, values, bonus_values[0] if bonus_values else None)
 
     def backward(self, gradients: Outputs) -> None:

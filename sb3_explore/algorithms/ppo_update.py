@@ -23,7 +23,7 @@ _SDE_EPSILON = 1e-6
 
 
 class Minibatch(NamedTuple):
-    """:param bonus_returns: None if the rollout had no bonus"""
+    """``bonus_returns`` is None if the rollout had no bonus, and ``masks`` if the task has none."""
 
     inputs: Any
     old_log_probs: np.ndarray
@@ -31,6 +31,7 @@ class Minibatch(NamedTuple):
     old_values: np.ndarray
     returns: np.ndarray
     bonus_returns: np.ndarray | None
+    masks: np.ndarray | None = None
 
 
 class PPOSettings(NamedTuple):
@@ -58,7 +59,7 @@ class PPOMetrics(NamedTuple):
 
 def update_ppo(network: ActorCritic, batch: Minibatch, settings: PPOSettings) -> PPOMetrics:
     """Descend on L = the clipped surrogate loss − ent_coef·entropy + vf_coef·(each critic's squared error)."""
-    log_probs, entropies, values, bonus_values = network.forward(batch.inputs)
+    log_probs, entropies, values, bonus_values = network.forward(batch.inputs, batch.masks)
     ratios = np.exp(log_probs - batch.old_log_probs)
     policy = clipped_surrogate(ratios, batch.advantages, settings.clip_range)
     critic = value_loss(values, batch.returns, settings.vf_coef, batch.old_values, settings.clip_range_vf)
@@ -172,7 +173,7 @@ def shuffled_rows(buffer: DualRolloutBuffer, size: int | None, *columns: str) ->
         tensors = data.actions, data.old_log_prob, data.advantages, data.old_values, data.returns
         names = "actions", "log_probs", "advantages", "values", "returns"
         rows = {name: tensor.numpy(force=True) for name, tensor in zip(names, tensors, strict=True)}
-        rows |= buffer.sampled_columns("states", "bonus_returns", *columns)
+        rows |= buffer.sampled_columns("states", "bonus_returns", "masks", *columns)
         yield rows | {"inputs": with_states(data.observations, rows.pop("states", None))}
 
 
@@ -193,5 +194,5 @@ def minibatches(
     advantages = normalized_advantages(advantages, size) if normalizes else advantages
     cuts = [slice(start, start + size) for start in range(0, len(actions), size)]
     inputs = zip(*([take(x, cut) for cut in cuts] for x in network.encode(rows["inputs"], actions)), strict=True)
-    others = log_probs, advantages, rows["values"], rows["returns"], rows.get("bonus_returns")
+    others = log_probs, advantages, rows["values"], rows["returns"], rows.get("bonus_returns"), rows.get("masks")
     return map(Minibatch, inputs, *([None if x is None else x[cut] for cut in cuts] for x in others))

@@ -18,6 +18,7 @@ from stable_baselines3.common.torch_layers import MlpExtractor, create_mlp
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
+from sb3_explore.algorithms.masking import predict_with_masks
 from sb3_explore.errors import UsageError, check_bool, check_integer
 
 #: Observations, and the GRU's states from before them, which are [rows, gru_hidden_size].
@@ -119,12 +120,19 @@ class MlpGruPolicy(ActorCriticPolicy):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """Return the actions and the next state, as sb3-contrib's recurrent policies do.
 
         :param state: what the last call returned: a tuple of one array, [1, environments, gru_hidden_size]
         :param episode_start: true for the environments whose memory starts afresh
+        :param action_masks: what the task's ``action_masks()`` gives, for each observation
         """
+        return predict_with_masks(self._step, self, action_masks, observation, state, episode_start, deterministic)
+
+    def _step(
+        self, observation: Any, state: Any, episode_start: np.ndarray | None, deterministic: bool
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         self.set_training_mode(False)
         tensors, is_batch = self.obs_to_tensor(observation)
         shape = 1, len(next(iter(tensors.values())) if isinstance(tensors, dict) else tensors), self.gru_hidden_size

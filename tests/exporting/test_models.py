@@ -19,7 +19,7 @@ from sb3_explore.experiments import export
 from sb3_explore.experiments.exporting import onnx_file
 from sb3_explore.experiments.runs.stock import with_scaled_actions
 from tests.exporting.files import ONNX, Doors, batch_of, needs_onnx, run_graph, shaken
-from tests.toys import CHOICES, FORCES, PLANE, AtRolloutEnd, TinyGrid, scripted_envs, tiny, weights
+from tests.toys import CHOICES, FORCES, PLANE, AtRolloutEnd, Masked, Scripted, TinyGrid, scripted_envs, tiny, weights
 
 STANDARDIZED = {"features_extractor_class": StandardizedExtractor, "net_arch": [16]}
 UNIX_TIME = spaces.Box(1.7e9, 1.7e9 + 10, (2,), np.float64)
@@ -32,8 +32,8 @@ MIXED = spaces.Dict(
 )
 
 
-def made(algorithm, space=PLANE, actions=CHOICES, normalize=False, **kwargs):
-    env = scripted_envs(space=space, actions=actions)
+def made(algorithm, space=PLANE, actions=CHOICES, normalize=False, cls=Scripted, **kwargs):
+    env = scripted_envs(cls=cls, space=space, actions=actions)
     return tiny(algorithm, VecMonitor(VecNormalize(env, clip_obs=1.0)) if normalize else env, **kwargs)
 
 
@@ -90,8 +90,7 @@ def test_a_file_gives_the_greedy_actions(case, suffix, tmp_path):
     if suffix == ".zip":
         actions = stock.load(path, task).predict(raw, deterministic=True)[0]
     else:
-        masks = {"action_masks": np.ones((40, 3), bool)} if model.action_space == CHOICES else {}
-        (actions,) = run_graph(path, raw, **masks)
+        (actions,) = run_graph(path, raw)
     assert len(np.unique(expected, axis=0)) > 1
     assert actions.shape == expected.shape
     np.testing.assert_allclose(actions, expected, atol=1e-4)
@@ -100,15 +99,16 @@ def test_a_file_gives_the_greedy_actions(case, suffix, tmp_path):
 @pytest.mark.parametrize("suffix", [ONNX, ".pt2", ".zip"])
 def test_a_gru_carries_its_state_over_a_dict_of_every_space(suffix, tmp_path):
     kwargs = STANDARDIZED | {"normalize_images": False, "gru_hidden_size": 6}
-    model = shaken(made(DualCriticPPO, MIXED, policy="MultiInputGruPolicy", policy_kwargs=kwargs).learn(16))
+    model = shaken(made(DualCriticPPO, MIXED, cls=Masked, policy="MultiInputGruPolicy", policy_kwargs=kwargs).learn(16))
     path, raw, starts = export(model, tmp_path / f"agent{suffix}"), batch_of(MIXED), np.arange(40) < 10
-    state = model.predict(raw)[1]
-    expected, (next_state,) = model.predict(raw, state, starts, deterministic=True)
+    masks = ~np.eye(3, dtype=bool)[np.arange(40) % 3]
+    state = model.predict(raw, action_masks=masks)[1]
+    expected, (next_state,) = model.predict(raw, state, starts, deterministic=True, action_masks=masks)
     if suffix == ".zip":
-        actions, ((found,),) = PPO.load(path).predict(raw, state, starts, deterministic=True)
+        actions, ((found,),) = PPO.load(path).policy.predict(raw, state, starts, True, masks)
     else:
         memory = state[0][0] * ~starts[:, None]
-        actions, found = run_graph(path, raw, action_masks=np.ones((40, 3), bool), gru_state=memory)
+        actions, found = run_graph(path, raw, action_masks=masks, gru_state=memory)
     assert not np.allclose(next_state, state[0], atol=0.01)
     np.testing.assert_allclose(found, next_state[0], atol=1e-5)
     np.testing.assert_array_equal(actions, expected)
@@ -126,7 +126,7 @@ def test_masks_work_as_maskable_ppos_do(suffix, choices, tmp_path):
 
 @pytest.mark.parametrize(("algorithm", "stock"), [(DualCriticPPO, PPO), (BonusDQN, DQN), (QRDQN, QRDQN)])
 def test_a_zips_policy_takes_masks_where_the_stock_one_does_not(algorithm, stock, tmp_path):
-    policy = stock.load(export(made(algorithm), tmp_path / "agent.zip")).policy
+    policy = stock.load(export(made(algorithm, cls=Masked), tmp_path / "agent.zip")).policy
     only = np.arange(40) % 3
     actions, _ = policy.predict(batch_of(PLANE), action_masks=np.eye(3, dtype=bool)[only])
     np.testing.assert_array_equal(actions, only)

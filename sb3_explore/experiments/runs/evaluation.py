@@ -15,7 +15,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
-from sb3_explore.algorithms.playing import flat_player
+from sb3_explore.algorithms.masking import WithMasks
+from sb3_explore.algorithms.playing import MaskedPlayer, flat_player
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_bool, check_integer
 from sb3_explore.experiments.environments import in_process, make_envs
@@ -141,14 +142,13 @@ def play_in(
     if (normalizer := unwrap_vec_normalize(venv)) is not None:
         normalizer.training = False
     deterministic = settings.traits.deterministic if deterministic is None else deterministic
-    play_episodes: Any = evaluate_policy
-    if settings.traits.uses_masks and venv.has_attr("action_masks"):
-        from sb3_contrib.common.maskable.evaluation import evaluate_policy as play_episodes
     agent: Any = flat_player(model, venv.observation_space, deterministic) or model
     if model.use_sde and not deterministic:
         agent = _WithFreshNoise(model, settings)
+    if settings.traits.uses_masks or isinstance(model, WithMasks):
+        agent = MaskedPlayer(agent, venv)
     with torch_threads(settings, venv), one_blas_thread():
-        played = play_episodes(agent, venv, episodes, deterministic, callback=on_step, return_episode_rewards=True)
+        played = evaluate_policy(agent, venv, episodes, deterministic, callback=on_step, return_episode_rewards=True)
     return np.array(played[0]), np.array(played[1])
 
 
