@@ -19,7 +19,7 @@ os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_paralleli
 from benchmarks import to_policy, whole_command
 from benchmarks.contestants import Entry
 from benchmarks.race import TURNS, player, race
-from benchmarks.tasks import ATARI, FOR_SAC, INPUTS, MINIGRID, SHAPES
+from benchmarks.tasks import ATARI, FOR_SAC, INPUTS, MASKED, MINIGRID, SHAPES
 
 #: Rows of cells, of which the first has the headings.
 Table = list[list[str]]
@@ -100,6 +100,12 @@ def routes_table(title: str, entry: Entry) -> Table:
     return side_by_side(title, {label: replace(entry, kind=kind) for kind, label in ROUTES.items()})
 
 
+def masks_table() -> Table:
+    entry = Entry(MASKED, "PPO", "ours", "tile_count")
+    entries = {"MaskablePPO, no bonus": replace(entry, kind="MaskablePPO"), "`DualCriticPPO`, `TileCount`": entry}
+    return side_by_side("with action masks", entries)
+
+
 def long_rollout_table() -> Table:
     longer = Entry(ATARI, "PPO", "ours", "rnd", {"n_steps": 10 * ATARI.ppo["n_steps"]}, head_start=0)
     entries = {"stock, no bonus": replace(longer, kind="stock"), "our class": longer}
@@ -132,6 +138,7 @@ TABLES: dict[str, Callable[[], Table]] = {
     "rnd-ppo": partial(routes_table, "RND, PPO", Entry(SHAPES["MountainCar"], "PPO", "ours", "rnd")),
     "rnd-dqn": partial(routes_table, "RND, DQN", Entry(SHAPES["MountainCar"], "DQN", "ours", "rnd")),
     "atari": partial(routes_table, "RND, PPO on Atari", Entry(ATARI, "PPO", "ours", "rnd")),
+    "masks": masks_table,
     "long-rollout": long_rollout_table,
     "envpool": partial(side_by_side, f"{MINIGRID.env}, `vec_env`", VEC_ENVS, turns=3),
     "scaling-ppo": partial(scaling_table, "PPO"),

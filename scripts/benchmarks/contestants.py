@@ -14,7 +14,7 @@ from benchmarks.tasks import Task
 
 @dataclass(frozen=True)
 class Entry:
-    """:param kind: "stock", "SBX", "RLeXplore", "ours", "callback", "train", "BonusWrapper" or "VecBonusWrapper" """
+    """:param kind: "stock", "MaskablePPO", "SBX", "RLeXplore", "ours", "callback", "train", or a wrapper's name"""
 
     task: Task
     algorithm: str
@@ -59,6 +59,8 @@ def _learner(entry: Entry) -> Callable[[], int]:
             import_module("sb3_explore"), {"DQN": "BonusDQN", "PPO": "DualCriticPPO", "SAC": "BonusSAC"}[algorithm]
         )
         settings["bonus"] = entry.bonus
+    elif entry.kind == "MaskablePPO":
+        cls = import_module("sb3_contrib").MaskablePPO
     elif entry.kind == "callback":
         callback = import_module("sb3_explore").BonusCallback(entry.bonus)
     elif entry.kind == "RLeXplore":

@@ -31,6 +31,26 @@ class Pictures(gym.Env):
         return picture
 
 
+class Square(gym.Env):
+    """An open square, whose masks forbid a step over its edge."""
+
+    observation_space, action_space = gym.spaces.Box(0, 15, (2,)), gym.spaces.Discrete(4)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._place = [0, 0]
+        return np.float32(self._place), {}
+
+    def action_masks(self) -> list[bool]:
+        row, column = self._place
+        return [row > 0, row < 15, column > 0, column < 15]
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        self._place[action // 2] += 1 if action % 2 else -1
+        is_there = self._place == [15, 15]
+        return np.float32(self._place), float(is_there), is_there, False, {}
+
+
 @dataclass(frozen=True)
 class Task:
     """An environment, and how the settings differ from SB3's defaults.
@@ -52,6 +72,7 @@ class Task:
 
 
 gym.register("Pictures-v0", Pictures)
+gym.register("Square-v0", Square, max_episode_steps=200)
 gym.register("BitFlipping-v0", "stable_baselines3.common.envs:BitFlippingEnv", disable_env_checker=True)
 _TAXI = max(name for name in gym.registry if name.startswith("Taxi"))
 
@@ -103,4 +124,5 @@ ATARI = Task(
     ppo={"n_steps": 128, "batch_size": 256, "n_epochs": 4, "learning_rate": 1e-4},
     steps=1024,
 )
+MASKED = Task("Square-v0")
 MINIGRID = Task("MiniGrid-KeyCorridorS3R3-v0", steps=40_960)
