@@ -38,7 +38,7 @@ autodoc_typehints = "none"
 #: The sidebar. Sphinx warns of a page that is missing here.
 SECTIONS = {
     "Getting started": ["tutorial", "first-try", "choosing"],
-    "Algorithms": ["two-policies", "ppo", "dqn", "sac", "attaching", "tabular"],
+    "Algorithms": ["two-policies", "ppo", "dqn", "sac", "masks", "attaching", "tabular"],
     "Bonuses": ["bonuses", "scale", "spaces", "pictures", "writing-a-bonus"],
     "Experiments": ["command-line", "comparing", "tuning", "saving", "deploying", "tasks"],
     "Results": ["results", "hard-tasks", "regret", "speed"],
