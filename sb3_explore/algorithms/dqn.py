@@ -1,6 +1,7 @@
 """DQN whose bonus is scored when a batch is sampled."""
 
 import math
+from functools import partial
 from itertools import repeat
 from typing import Any, ClassVar
 
@@ -19,6 +20,7 @@ from sb3_explore.algorithms.dqn_update import (
     limits_under_masks,
     update_dqn,
 )
+from sb3_explore.algorithms.explorer import log_key
 from sb3_explore.algorithms.masking import WithMasks, masked, redraw_forbidden, unmasked_predict
 from sb3_explore.algorithms.off_policy import BonusOffPolicy, ScoredSample
 from sb3_explore.algorithms.policies import DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
@@ -144,10 +146,13 @@ class BonusDQN(WithMasks, BonusOffPolicy, DQN):
         masks, is_warming_up = self._last_masks, self.num_timesteps < learning_starts
         if not is_warming_up and unmasked_predict(self) is DQN.predict:
             actions = self._epsilon_greedy_actions(n_envs)
-        elif is_warming_up or masks is None:
+        elif is_warming_up:
             actions = super()._sample_action(learning_starts, action_noise, n_envs)[0]
-        else:
-            actions = self.predict(self._last_obs, action_masks=masks)[0]  # type: ignore[arg-type]
+        else:  # a user's own predict speaks for the agent alone
+            predict: Any = self.predict if masks is None else partial(self.predict, action_masks=masks)
+            actions = self._by_player(
+                lambda explores: self._epsilon_greedy_actions(n_envs) if explores else predict(self._last_obs)[0]
+            )
         if masks is not None:
             redraw_forbidden(actions, masks, self.action_space.np_random)
         return actions, actions
@@ -268,4 +273,4 @@ class BonusDQN(WithMasks, BonusOffPolicy, DQN):
             self._steps_since_target[explores] += 1
             if is_due:
                 self._update_target(explores)
-        self._logger.record("explorer/loss" if explores else "train/loss", loss_sum / max(gradient_steps, 1))
+        self._logger.record(log_key("loss", explores), loss_sum / max(gradient_steps, 1))

@@ -105,6 +105,11 @@ class WithExplorer(BonusAlgorithm):
         return super()._plain_data() | {"explorer_state": encoded(state)}
 
 
+def log_key(name: str, explores: bool) -> str:
+    """Return where a figure of an update is logged. There is only one bonus critic, so its figures keep their keys."""
+    return f"explorer/{name}" if explores and not name.startswith("bonus_") else f"train/{name}"
+
+
 def _optimizers(policy: nn.Module) -> dict[str, th.optim.Optimizer]:
     attributes = ((f"{path}.{name}", x) for path, part in policy.named_modules() for name, x in vars(part).items())
     return {name: value for name, value in attributes if isinstance(value, th.optim.Optimizer)}

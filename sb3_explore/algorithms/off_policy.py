@@ -119,7 +119,8 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
                 self._reset_noise()
             if turns is not None:
                 exploring = turns.exploring
-                write_columns(replay_buffer, replay_buffer.pos, {"exploring": turns.acting})
+                if self.n_steps > 1:
+                    write_columns(replay_buffer, replay_buffer.pos, {"exploring": turns.acting})
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
             new_obs, rewards, dones, infos = env.step(actions)
             self.num_timesteps += env.num_envs
@@ -290,7 +291,9 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
             self._n_updates == 0 or self.num_timesteps - self._measured_at >= _STEPS_BETWEEN_LOOKS
         ):
             self._measure_replay()
-        calls = math.ceil(self._calls_with_fixed_rewards() * self._shares_of_training()[explores]) or 1
+        calls = self._calls_with_fixed_rewards()
+        if explores:  # it trains in only some of them
+            calls = math.ceil(calls * self._shares_of_training()[explores])
         count = self._batches_to_prepare(explores, steps_left, gradient_steps, calls)
         count = 1 if count == 1 else min(count, self.sampler.most_batches(batch_size))
         sample = self.sample_replay(count * batch_size, True, with_bonus=explores or self._turns is None)

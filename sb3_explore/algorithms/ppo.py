@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import FloatSchedule, explained_variance, update_learning_rate
 
 from sb3_explore.algorithms.base import WithBonusCritic
+from sb3_explore.algorithms.explorer import log_key
 from sb3_explore.algorithms.imitation import (
     BetterEpisodes,
     Episode,
@@ -39,7 +40,7 @@ from sb3_explore.algorithms.ppo_update import (
 )
 from sb3_explore.algorithms.recurrent import CnnGruPolicy, MlpGruPolicy, MultiInputGruPolicy
 from sb3_explore.attach.reward import BonusCoef, IntrinsicReward, Rewards, Weighting
-from sb3_explore.attach.scale import RecentRewards, standard_deviation
+from sb3_explore.attach.scale import EXPLORER_WEIGHT, RecentRewards, standard_deviation
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.core import migrations
 from sb3_explore.core.bonus import derive_seed
@@ -207,7 +208,9 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         if self.explorer is not None:
             rescale(self.explorer.value_net, factor, shift)
         if rescale(self.policy.value_net, factor, shift):
-            self.rollout_buffer.values[:] = factor * self.rollout_buffer.values + shift
+            waiting = (rows[name] for own in self._waiting for rows in own for name in ("values", "returns"))
+            for values in self.rollout_buffer.values, *waiting:
+                values[:] = factor * values + shift
 
     def _add_bonus_advantages(
         self, reward: IntrinsicReward, ends: RolloutEnds, task: np.ndarray, discounts: np.ndarray
@@ -253,7 +256,10 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         buffer = patches.with_dual_columns(self.rollout_buffer)
         if self._turns is None or buffer.exploring is None:
             size = self.batch_size * batches_at_once(buffer.observation_space, self.batch_size)
-            self._train_player(False, lambda: shuffled_rows(buffer, size), self.batch_size)
+            only_explores = self.bonus is not None and self.bonus_coef is None
+            entropy_factor = 1 + EXPLORER_WEIGHT if only_explores else 1
+            self._train_player(False, lambda: shuffled_rows(buffer, size), self.batch_size, entropy_factor)
+            self._waiting = [], []
         else:
             self._train_both(rows_by_env(buffer), buffer.exploring)
         for name, value in (self._learning_rates() | self._fit_metrics()).items():
@@ -275,11 +281,14 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         """Update one of two policies. The agent then imitates, and does only that if its own steps teach nothing."""
         count, only_imitates = len(rows["actions"]), not explores and teaches_nothing(rows, self.turns.latest)
         size = math.ceil(count / max(round(count / self.batch_size), 1))  # so that no minibatch is a few rows
+        episodes = [] if explores else self._better_episodes.use(self.turns, only_fresh=not only_imitates)
+        # A policy must not settle while it follows the bonus, or is still being shown better ways.
+        entropy_factor = 1 + EXPLORER_WEIGHT if explores or episodes else 1
         if only_imitates:
-            rows["advantages"][:] = 0
-        self._train_player(explores, lambda: [take(rows, np.random.permutation(count))], size, not only_imitates)
+            rows["advantages"][:] = entropy_factor = 0
+        self._train_player(explores, lambda: [take(rows, np.random.permutation(count))], size, entropy_factor)
         if not explores:
-            self._imitate(self._better_episodes.use(self.turns, only_fresh=not only_imitates))
+            self._imitate(episodes)
 
     def _imitate(self, episodes: list[Episode]) -> None:
         self.logger.record("train/imitated_episodes", len(episodes))
@@ -299,12 +308,11 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
             yield units
 
     def _train_player(
-        self, explores: bool, epoch_rows: Callable[[], Iterable[Rows]], batch_size: int, adds_entropy: bool = True
+        self, explores: bool, epoch_rows: Callable[[], Iterable[Rows]], batch_size: int, entropy_factor: float
     ) -> None:
         """:param epoch_rows: gives the rows of one epoch, shuffled anew"""
         (policy, critic), rates = self._player(explores), self._learning_rates()
-        progress, reward = self._current_progress_remaining, self.intrinsic_reward
-        weight = reward.weight if critic is not None and reward is not None and self.bonus_coef is None else 0
+        progress = self._current_progress_remaining
         policy.set_training_mode(True)
         self._update_learning_rate(policy.optimizer)
         if critic is not None:
@@ -313,8 +321,7 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         settings = PPOSettings(
             clip_range=FloatSchedule(self.clip_range)(progress),
             clip_range_vf=None if self.clip_range_vf is None else FloatSchedule(self.clip_range_vf)(progress),
-            # An explorer must not settle so far that it cannot follow the bonus elsewhere.
-            ent_coef=FloatSchedule(self.ent_coef)(progress) * (1 + weight) if adds_entropy else 0.0,
+            ent_coef=FloatSchedule(self.ent_coef)(progress) * entropy_factor,
             vf_coef=self.vf_coef,
             target_kl=self.target_kl,
             max_grad_norm=self.max_grad_norm,
@@ -331,7 +338,7 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         if critic is not None:
             critic.eval()
         for name, value in summarize_epochs(epochs, settings).items():
-            self.logger.record(f"{'explorer' if explores else 'train'}/{name}", value)
+            self.logger.record(log_key(name, explores), value)
 
     def _run_epochs(
         self, network: ActorCritic, epoch: Callable[[], Iterator[Minibatch]], settings: PPOSettings

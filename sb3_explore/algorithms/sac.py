@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.sac.policies import SACPolicy
 
 from sb3_explore.algorithms.base import WithBonusCritic
+from sb3_explore.algorithms.explorer import log_key
 from sb3_explore.algorithms.off_policy import BonusOffPolicy, ScoredSample
 from sb3_explore.algorithms.policies import BonusQCritic
 from sb3_explore.algorithms.sac_update import FlatCritics, FlatSACActor, SACBatch, SACNetworks, update_sac
@@ -139,4 +140,4 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
                 if self.batch_norm_stats:
                     copy_batch_norm_stats(owner.critic, owner.critic_target)
         for name in seen[0] if seen else ():
-            self._logger.record(f"{'explorer' if explores else 'train'}/{name}", fmean([own[name] for own in seen]))
+            self._logger.record(log_key(name, explores), fmean([own[name] for own in seen]))

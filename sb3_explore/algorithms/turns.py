@@ -13,8 +13,10 @@ import numpy as np
 FLAT_SHARE, STUCK_SHARE, UNSURE_SHARE = 0.9, 0.75, 0.25
 #: Two windows of this many are the least that is compared.
 LEAST_EPISODES = 4
-# In standard errors, and in ranges of the agent's returns.
-_CLEAR_GAIN, _LARGE_ERROR = 2.0, 0.02
+# In standard errors.
+_CLEAR_GAIN = 2.0
+# In ranges of the agent's returns.
+_LARGE_GAIN, _LARGE_ERROR = 0.1, 0.02
 _LATEST_EPISODES, RECENT_EPISODES = 100, 20
 _DEVIATIONS_OF_A_FIND = 3
 _EPISODES_AFTER_FIND = 16
@@ -25,7 +27,7 @@ _LEAST_TURN_LIMIT = 1000
 def explorer_share(steps: np.ndarray, returns: np.ndarray) -> float:
     """Compare the agent's returns in the last quarter of its steps with those in the quarter before.
 
-    A clear gain cuts the share to a third, and so does an error large enough to hide one.
+    A gain that is clear and large cuts the share to a third, and so does an error large enough to hide one.
 
     :param steps: how many the agent had taken when each of its episodes ended
     """
@@ -41,7 +43,8 @@ def explorer_share(steps: np.ndarray, returns: np.ndarray) -> float:
     error = recent.std() * math.sqrt(1 / len(earlier) + 1 / len(later))
     if error <= 1e-9 * spread or not spread:
         return STUCK_SHARE
-    signs = (later.mean() - earlier.mean()) / error / _CLEAR_GAIN, error / spread / _LARGE_ERROR
+    clear_gain = max(_CLEAR_GAIN * error, _LARGE_GAIN * spread)
+    signs = (later.mean() - earlier.mean()) / clear_gain, error / spread / _LARGE_ERROR
     return float(STUCK_SHARE * (UNSURE_SHARE / STUCK_SHARE) ** np.clip(signs, 0, 1).sum())
 
 

@@ -14,7 +14,7 @@ def test_the_share_by_hand():
     # The windows are episodes 8 to 11 and 12 to 16. Their deviation is √(20/81), and the range of all returns is 100.
     returns = [-99] * 7 + [0, 1, 0, 1] + [0, 1, 0, 1, 1]
     error = (20 / 81 * (1 / 4 + 1 / 5)) ** 0.5
-    assert share_of(returns) == pytest.approx(0.75 / 3 ** (0.1 / error / 2 + error / 100 / 0.02))
+    assert share_of(returns) == pytest.approx(0.75 / 3 ** (0.1 / 10 + error / 100 / 0.02))
 
 
 @pytest.mark.parametrize(
@@ -24,12 +24,13 @@ def test_the_share_by_hand():
         ([-200] * 8, 0.9),
         ([0, 0, 0.05] + [0.1] * 50, 0.75),
         (range(40), 0.75 / 9),
+        ([-10, -10, *np.linspace(0, 0.04, 4000)], 0.75 / 3**0.01),
         ([*range(1000), *[1000] * 1001], 0.75),
     ],
-    ids=["too few", "flat", "on a lure", "improving", "stuck late"],
+    ids=["too few", "flat", "on a lure", "improving", "creeping", "stuck late"],
 )
 def test_the_share_in_plain_cases(returns, share):
-    assert share_of(list(returns)) == pytest.approx(share)
+    assert share_of(list(returns)) == pytest.approx(share, rel=0.005)
 
 
 @pytest.mark.parametrize("luck", [1e6, -1e6])

@@ -22,7 +22,7 @@ POINTS = np.float32([[0.1, 0.2], [-0.5, 0.9]])
 
 @pytest.mark.parametrize(
     ("algorithm", "bonus", "more"),
-    [("PPO", "rnd", "n_steps=64"), ("DQN", "noveld", "learning_starts=8"), ("A2C", "episodic_count*rnd", "n_steps=8")],
+    [("PPO", "rnd", "n_steps=16"), ("DQN", "noveld", "learning_starts=8"), ("A2C", "episodic_count*rnd", "n_steps=8")],
 )
 def test_the_new_agent_and_its_bonus_start_where_the_others_ended(cli, algorithm, bonus, more):
     cli(*FIRST, more, "normalize=true", "--algorithm", algorithm, "--exploration", bonus)

@@ -156,7 +156,9 @@ def test_a_run_folder_from_a_later_release_is_refused(cli):
     assert (status, "Upgrade" in err) == (2, True)
 
 
-def test_a_resumed_run_ends_on_the_task_alone(cli, no_figures):
+def test_a_resumed_run_goes_on_with_its_explorer_and_its_agents_record(cli, no_figures):
     cli("train", "--env", "CartPole-v1", "--algorithm", "PPO", "--timesteps", 2048, "--out", "run")
+    before = checkpoint_of("run")[0].turns.history
     cli("train", "--resume", "--timesteps", 4096, "--out", "run")
-    assert checkpoint_of("run")[0].intrinsic_reward.scale.weight == 0
+    after = checkpoint_of("run")[0].turns.history
+    assert after[: len(before)] == before != after

@@ -35,6 +35,8 @@ _NOT_DATA = ("env", "device", "observation_space", "action_space", "sample")
 _APPENDED = (
     "observations",
     "next_observations",
+    "next_forbidden",
+    "exploring",
     "actions",
     "rewards",
     "dones",
