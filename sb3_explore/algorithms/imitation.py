@@ -10,13 +10,15 @@ import numpy as np
 from sb3_explore.algorithms.ppo_networks import ActorCritic, Outputs, PPOActor
 from sb3_explore.algorithms.ppo_update import ActionUnits, Rows
 from sb3_explore.algorithms.turns import RECENT_EPISODES, Turn, Turns, return_to_beat
-from sb3_explore.core.transitions import join, take
+from sb3_explore.core.transitions import join, map_arrays, take
 from sb3_explore.formulas.returns import discounted_sum
 
 _COLUMNS = ("inputs", "actions", "task_rewards", "discounts", "masks")
 # In how many of the agent's updates an episode of the explorer's is used. One that it can match may have been luck.
 _USES, _USES_OF_A_FIND = 4, 16
 _MOST_ROWS = 8192
+# Beyond this, as with pictures, only the end of a long episode is kept.
+_MOST_RUNNING_BYTES = 2**28
 _EPOCHS, _BATCH_SIZE, _MOST_BATCHES = 8, 128, 32
 # Nearly the plain return, since the agent's critic knows little of where the explorer goes.
 _GAE_LAMBDA = 0.99
@@ -64,10 +66,13 @@ class BetterEpisodes:
             if is_better(turn) and (turn.is_explorers or seldom_gains(latest)):
                 self._episodes.append(Episode(turn, join([*earlier, piece(turn.env, step + 1)])))
             starts[turn.env] = step + 1
+        sizes: list[int] = []
+        map_arrays(lambda column: sizes.append(column.nbytes), rows)
+        most_pieces = math.ceil(min(_MOST_ROWS / n_steps, _MOST_RUNNING_BYTES / sum(sizes)))
         for env in (env for env, start in enumerate(starts) if start < n_steps):
             pieces = self.running.setdefault(env, [])
             pieces.append(piece(env, n_steps))
-            del pieces[: -math.ceil(_MOST_ROWS / n_steps)]
+            del pieces[:-most_pieces]
         self._keep_best([episode for episode in self._episodes if is_better(episode.turn)], return_to_beat(latest))
 
     def _keep_best(self, episodes: list[Episode], to_beat: float) -> None:

@@ -221,3 +221,21 @@ def test_with_no_reward_to_learn_from_ppos_agent_keeps_what_it_can_do():
 def test_the_agent_learns_a_reward_that_only_the_explorer_finds(algorithm):
     model = from_preset(algorithm, env="sb3_explore/SparseMountainCar-v0", preset="general", seed=1).learn(70_000)
     assert evaluate_policy(model, model.get_env(), 16, deterministic=algorithm == "DQN")[0] > 0.8
+
+
+def test_the_explorer_acts_beside_a_users_own_predict():
+    class AlwaysZero(BonusDQN):
+        def predict(self, observation, *args, **kwargs):
+            return np.zeros(len(observation), int), None
+
+    tiny(AlwaysZero, bonus=Probe()).learn(160, steps := Steps("exploring", "actions"))
+    exploring, actions = np.ravel(steps.seen["exploring"]), np.ravel(steps.seen["actions"])
+    assert actions[exploring].any()
+    assert not actions[~exploring].any()
+
+
+def test_of_a_long_episode_in_large_observations_only_the_end_is_kept():
+    episodes, rows = BetterEpisodes(), rollout(0) | {"inputs": np.broadcast_to(np.uint8(0), (8, 2**24))}
+    for _ in range(5):
+        episodes.add_rollout(rows, 2, [], [])
+    assert len(episodes.running[0]) == 2
