@@ -4,9 +4,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from sb3_explore.cli.options import add_run_arguments
+
 
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="RUN", help="a run folder")
+    add_run_arguments(parser)
     parser.add_argument(
         "--out", type=Path, required=True, metavar="FILE", help="ends in .onnx, .pt2 (torch.export) or .zip (stock SB3)"
     )
@@ -17,7 +19,7 @@ def run_export(args: argparse.Namespace) -> None:
     """Write a run's best agent as a file that plays without sb3-explore."""
     from sb3_explore.experiments.exporting.writing import export_run
 
-    source, settings, inputs, algorithm = export_run(args.folder, args.out, args.last)
+    source, settings, inputs, algorithm = export_run(args.folder, args.out, args.last, args.env)
     arrays = inputs.observations if isinstance(inputs.observations, dict) else {"observations": inputs.observations}
     rows = len(next(iter(arrays.values())))
     print(f"Wrote {args.out}. It acts as the agent in {source.name} does when greedy, on {rows} observations.")

@@ -24,7 +24,12 @@ def add_settings_arguments(parser: argparse.ArgumentParser, several: bool = Fals
     parser.add_argument(
         "--exploration", help=f"none, tabular, rnd, another bonus's name, or an import path (default: {usual})", **lists
     )
-    parser.add_argument("--env", metavar="[MODULE:]ID", help="a Gymnasium id (default: MountainCar-v0)", **lists)
+    parser.add_argument(
+        "--env",
+        metavar="TASK",
+        help="a Gymnasium [MODULE:]ID, or a class or factory as MODULE:NAME or FILE.py:NAME (default: MountainCar-v0)",
+        **lists,
+    )
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument("--episodes", type=whole_number, metavar="N", help="train for exactly N episodes")
     budget.add_argument("--timesteps", type=whole_number, metavar="N", help="train for N steps, and finish the rollout")
@@ -35,6 +40,11 @@ def add_settings_arguments(parser: argparse.ArgumentParser, several: bool = Fals
     parser.add_argument(
         "--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help="a setting; it overrides the file"
     )
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN", help="a run folder")
+    parser.add_argument("--env", metavar="TASK", help="the task, if it has moved or is another (default: the run's)")
 
 
 def settings_layers(args: argparse.Namespace, *more_flags: str) -> list[dict[str, Any]]:

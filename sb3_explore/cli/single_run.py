@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from sb3_explore.cli.options import add_settings_arguments, settings_layers, whole_number
+from sb3_explore.cli.options import add_run_arguments, add_settings_arguments, settings_layers, whole_number
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.output import format_number, say
 
@@ -102,7 +102,7 @@ def _outcome(settings: Any, summary: dict[str, Any]) -> str:
 
 
 def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", help="a run folder")
+    add_run_arguments(parser)
     parser.add_argument(
         "--episodes", type=whole_number, default=100, metavar="N", help="how many to play (default: 100)"
     )
@@ -132,7 +132,7 @@ def run_evaluate(args: argparse.Namespace) -> None:
     from sb3_explore.experiments.runs.evaluation import evaluate_run
 
     returns, lengths, file, acting = evaluate_run(
-        args.folder, args.episodes, args.seed, args.deterministic, args.last, args.video
+        args.folder, args.episodes, args.seed, args.deterministic, args.last, args.video, args.env
     )
     print(
         f"Mean return {format_number(returns.mean())} ± {format_number(returns.std())} (standard deviation) "

@@ -87,7 +87,7 @@ def run_regret(args: argparse.Namespace) -> None:
 
 def _task(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     """Return the environment's id and keywords."""
-    from sb3_explore.experiments.settings.making import env_id
+    from sb3_explore.experiments.settings.naming import env_id
     from sb3_explore.experiments.settings.rules import check_table, env_parameters, under
     from sb3_explore.experiments.settings.tables import merge, parse_assignment
 

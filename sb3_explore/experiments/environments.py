@@ -16,19 +16,20 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStac
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from sb3_explore.envs.adapters import EnvPoolAdapter
+from sb3_explore.envs.borrowed import borrow
 from sb3_explore.envs.vector import DirectVecEnv, ExactMonitor, FiniteSteps, copy_last_steps
 from sb3_explore.errors import UsageError, check_integer, check_size
 from sb3_explore.experiments.settings import Settings
+from sb3_explore.experiments.settings.held import instance_in, is_vector
 from sb3_explore.experiments.settings.making import (
     ATARI_FRAMES_A_STEP,
     ONLY_OF_ENVPOOL,
     make_bare_env,
     readable,
-    registered_id,
-    registering_module,
     same_in_envpool,
     wrap_all,
 )
+from sb3_explore.experiments.settings.naming import env_id, registering_module, spec_of
 from sb3_explore.experiments.settings.presets import read_presets
 from sb3_explore.experiments.settings.presets.observations import ONLY_THE_VIEW
 from sb3_explore.experiments.settings.tables import Table, with_none, without
@@ -52,8 +53,10 @@ def make_envs(
     """
     n_envs = n_envs or settings.n_envs
     # By its spec, since a worker process may lack what this one has registered.
-    make = partial(_make_env, settings, gym.spec(registered_id(settings.env)), step_limit)
-    if settings.vec_env == "envpool":
+    make = partial(_make_env, settings, spec_of(settings.env), step_limit)
+    if is_vector(instance := instance_in(settings.env)):
+        venv = borrow(instance)
+    elif settings.vec_env == "envpool":
         venv = in_envpool(settings, n_envs, step_limit, is_stored)
     else:
         venv = (_InSubprocesses if settings.vec_env == "subprocess" else _InProcess)(make, n_envs, settings)
@@ -75,8 +78,10 @@ def _stack_frames(venv: VecEnv, settings: Settings) -> VecEnv:
     return VecFrameStack(venv, settings.frame_stack)
 
 
-def _make_env(settings: Settings, spec: EnvSpec, step_limit: int | None) -> gym.Env:
-    gym.registry.setdefault(spec.id, spec)
+def _make_env(settings: Settings, spec: EnvSpec | None, step_limit: int | None) -> gym.Env:
+    if spec is not None:
+        gym.registry.setdefault(spec.id, spec)
+    env_id(settings.env, settings.env_dir)  # a worker process has yet to import it
     env = make_bare_env(settings.env, settings.env_kwargs)
     if step_limit and not (env.spec and env.spec.max_episode_steps):
         env = gym.wrappers.TimeLimit(env, step_limit)
@@ -205,7 +210,9 @@ def in_envpool(settings: Settings, n_envs: int, step_limit: int | None, is_store
         raise UsageError(
             "vec_env=envpool needs envpool. Install the envpool extra, on Python 3.11 or later."
         ) from error
-    spec, kwargs = gym.spec(registered_id(settings.env)), with_none(settings.env_kwargs)
+    if (spec := spec_of(settings.env)) is None:
+        raise UsageError(f"envpool has no {settings.env}. {_ELSEWHERE}")
+    kwargs = with_none(settings.env_kwargs)
     name, family = spec.id, registering_module(spec.id)
     limit = _limit_of_make(spec, kwargs.pop("max_episode_steps", None)) or step_limit
     adapter: Table = {"step_limit": limit}

@@ -19,6 +19,7 @@ from sb3_explore.experiments.runs.evaluation import play
 from sb3_explore.experiments.runs.learning import Learner, share_spent
 from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard, make_board
 from sb3_explore.experiments.settings import NOT_OF_LEARNING, Settings, resolve_stored, with_defaults
+from sb3_explore.experiments.settings.naming import env_in
 from sb3_explore.experiments.settings.tables import NONE, Table, differences, flatten, merge, nest, without
 from sb3_explore.files import check_format_version
 from sb3_explore.tuning.space import SearchSpace, default_space, entries
@@ -158,7 +159,9 @@ class Objective:
         seeds: int | None = None,
         **settings: Any,
     ) -> None:
-        self._layers, self._search = (*layers, settings), search or {}
+        # By its name, a task can go to a worker process.
+        self._layers = [{**layer, "env": env_in(layer)} if "env" in layer else layer for layer in (*layers, settings)]
+        self._search = search or {}
         self._seeds, self._default_search = seeds, check_bool("default_search", default_search)
         #: Whether final agents play. In a study from before they did, all trials are judged by training episodes.
         self.plays = True
@@ -224,7 +227,7 @@ class Objective:
             own = {key: value for key, value in self.base.to_table().items() if key in NOT_THE_OBJECTIVE}
             base = resolve_stored(name, own | without(old, ("search", "seeds")), *self._layers)
             new._define(base, old["search"], old["seeds"])
-        if changes := differences(with_defaults(old), with_defaults(new._definition())):
+        if changes := differences(*(without(with_defaults(t), NOT_THE_OBJECTIVE) for t in (old, new._definition()))):
             raise UsageError(
                 f"{name} has another objective or search space: {'; '.join(changes[:3])}. "
                 "Give this one a name or folder of its own."

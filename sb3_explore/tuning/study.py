@@ -2,6 +2,7 @@
 
 import math
 import os
+import pickle
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
@@ -25,7 +26,7 @@ from sb3_explore.experiments.runs.evaluation import evaluate
 from sb3_explore.experiments.runs.folder import RunFolder, locked
 from sb3_explore.experiments.runs.interrupts import deferring_signals
 from sb3_explore.experiments.settings import Settings, names_in, resolve_stored, with_defaults
-from sb3_explore.experiments.settings.making import DEFAULT_ENV
+from sb3_explore.experiments.settings.naming import DEFAULT_ENV
 from sb3_explore.experiments.settings.tables import (
     Table,
     differences,
@@ -96,6 +97,8 @@ def tune(
     finalist_seeds = check_integer("finalist_seeds", finalist_seeds, 1, MAX_SEEDS)
     workers = check_integer("workers", workers, 1, MAX_WORKERS)
     grace_period = check_integer("grace_period", grace_period, 2, MAX_GRACE_PERIOD)
+    if workers > 1:
+        pickle.dumps(objective.base.env)  # a task that cannot travel says so now
     options = {"trials": trials, "finalists": finalists, "finalist_seeds": finalist_seeds}
     folder = Path(out)
     if not (stored := read_study(folder).get("tune", {})):
@@ -237,6 +240,6 @@ def _cost_of(job: Job, failure: Failure | None, plays: bool) -> float | None:
     if failure is not None:
         return None
     run = RunFolder(job.path)
-    player = partial(evaluate, job.path, seed=job.config["seed"]) if plays else None
+    player = partial(evaluate, job.path, seed=job.config["seed"], env=job.config["env"]) if plays else None
     value = cost(Settings.resolve(job.config), run.read_episodes(), run.read_summary()["coverage"] or 0, player)
     return value if math.isfinite(value) else None

@@ -27,7 +27,8 @@ from sb3_explore.experiments.settings import (
     resolve_stored,
     with_defaults,
 )
-from sb3_explore.experiments.settings.making import DEFAULT_ENV, env_id, registered_id, registering_module
+from sb3_explore.experiments.settings.held import Held
+from sb3_explore.experiments.settings.naming import DEFAULT_ENV, env_id, registered_id, registering_module
 from sb3_explore.experiments.settings.tables import NONE, Table, fold_keys, merge, without
 
 # The stopping rule decides which agent a run ends with, so unlike a resumed run a comparison may not change it.
@@ -84,6 +85,7 @@ def plan(layers: Sequence[Mapping[str, Any]], seeds: int, out: Path) -> list[Exp
     """
     given = merge(*layers)
     axes: list[list[Table]] = [_choices(key, given[key]) if key in given else [{}] for key in NAMES]
+    _check_tasks([names["env"] for names in axes[0] if names], given.get("env_dir"))
     if "exploration" not in given:
         axes[-1].insert(0, {"exploration": NONE})
     experiments: dict[str, Experiment] = {}
@@ -108,6 +110,14 @@ def _choices(key: str, value: Any) -> list[Table]:
     if not values:
         raise UsageError(f"{key} is an empty list. Name at least one.")
     return [{key: item} for item in values]
+
+
+def _check_tasks(tasks: Sequence[Any], folder: Any) -> None:
+    """Refuse two objects with one name, such as two lambdas, which would pass for one task."""
+    by_name: dict[str, Any] = {}
+    for task in tasks:
+        if isinstance(name := env_id(task, folder), Held) and by_name.setdefault(name, name.task) is not name.task:
+            raise UsageError(f"Two of the tasks are called {name}. Give each as a function with a name of its own.")
 
 
 def _read_stored(out: Path) -> dict[Path, Table]:

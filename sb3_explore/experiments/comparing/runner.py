@@ -1,6 +1,7 @@
 """A whole comparison: its folder, the runs that it lacks, and its report."""
 
 import os
+import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from operator import attrgetter
@@ -65,6 +66,8 @@ def compare(
         raise UsageError("Give --workers or --scheduler, not both. A cluster has its own workers.")
     folder, evaluate = Path(out), check_integer("evaluate", evaluate, 0)
     experiments = plan([*layers, settings], seeds, folder)
+    if workers > 1 or scheduler is not None:
+        pickle.dumps([experiment.settings.env for experiment in experiments])  # a task that cannot travel says so now
     with deferring_signals(), locked(folder), ExitStack() as stack:
         _check_folder(folder)
         played = (len(run.read_evaluation()) for experiment in experiments for run in experiment.stored_runs())

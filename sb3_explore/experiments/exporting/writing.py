@@ -39,7 +39,10 @@ class Exported(NamedTuple):
 
 
 def export(
-    run_or_model: str | os.PathLike[str] | BaseAlgorithm, out: str | os.PathLike[str], last: bool = False
+    run_or_model: str | os.PathLike[str] | BaseAlgorithm,
+    out: str | os.PathLike[str],
+    last: bool = False,
+    env: Any = None,
 ) -> Path:
     """Write an agent as a file that plays without sb3-explore, and return its path.
 
@@ -48,20 +51,21 @@ def export(
     :param run_or_model: a run folder, whose best agent is exported; or a model that has its environment
     :param out: ends in ``.onnx``, in ``.pt2`` for ``torch.export``, or in ``.zip`` for stock SB3
     :param last: export the run's last agent instead
+    :param env: the task to check a run's agent on. A run on an instance or a vector environment needs it.
     """
     if isinstance(run_or_model, BaseAlgorithm):
         _write(run_or_model, _target(out))
     elif isinstance(run_or_model, str | os.PathLike):
-        export_run(run_or_model, out, last)
+        export_run(run_or_model, out, last, env)
     else:
         raise UsageError(f"export takes a run folder or an SB3 model, not a {type(run_or_model).__name__}.")
     return Path(out)
 
 
-def export_run(run: str | os.PathLike[str], out: str | os.PathLike[str], last: bool) -> Exported:
+def export_run(run: str | os.PathLike[str], out: str | os.PathLike[str], last: bool, env: Any = None) -> Exported:
     """Like :func:`export`, and also say what was exported."""
     target, folder = _target(out), RunFolder(run)
-    settings = Settings.resolve(folder.read_config())
+    settings = folder.read_settings(env)
     if target.resolve() in [file.resolve() for file in (folder.last.model, folder.best.model, folder.checkpoint)]:
         raise UsageError(f"{out} is one of the run's own files. Choose another --out.")
     files = folder.last if check_bool("last", last) or not folder.best.model.exists() else folder.best

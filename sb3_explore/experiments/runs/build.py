@@ -33,13 +33,14 @@ MAX_BATCH_ENTRIES = 1_000_000_000
 
 
 def from_preset(
-    algorithm: str | None = None, exploration: str | None = None, env: str = "MountainCar-v0", **settings: Any
+    algorithm: str | None = None, exploration: str | None = None, env: Any = "MountainCar-v0", **settings: Any
 ) -> Any:
     """Return a new ``BonusDQN``, ``DualCriticPPO`` or ``BonusSAC``, set up as ``sb3-explore train`` would set it up.
 
     :param algorithm: chosen from the task and from ``timesteps`` if left out
     :param exploration: a bonus's name, or ``"none"``; the preset's choice if left out
-    :param env: a Gymnasium id, as ``ID`` or ``MODULE:ID``
+    :param env: a Gymnasium id, a class or a factory, or the name of one as on the command line; or an environment
+        or a vector environment, which decides ``n_envs``
     :param settings: any other settings, such as ``timesteps``, ``seed`` or ``learning_rate``
     """
     chosen = {key: name for key, name in {"algorithm": algorithm, "exploration": exploration}.items() if name}

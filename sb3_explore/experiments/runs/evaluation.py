@@ -24,6 +24,7 @@ from sb3_explore.experiments.runs.agents import AgentSnapshot, reading
 from sb3_explore.experiments.runs.build import normalized, torch_threads
 from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.settings import Settings
+from sb3_explore.experiments.settings.held import instance_in
 from sb3_explore.experiments.settings.making import make_bare_env
 from sb3_explore.files import replacing
 from sb3_explore.networks.flat import one_blas_thread
@@ -53,6 +54,7 @@ def evaluate(
     deterministic: bool | None = None,
     last: bool = False,
     video: str | os.PathLike[str] | None = None,
+    env: Any = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Play the best agent in a run folder, and return the environment's own return and the length of each episode.
 
@@ -61,8 +63,9 @@ def evaluate(
         QR-DQN, TD3 and DDPG greedily, and the others by sampling.
     :param last: play the last agent instead
     :param video: a GIF file, in which to show one more episode
+    :param env: the task to play, in place of the run's. A run on an instance or a vector environment needs it.
     """
-    return evaluate_run(run, episodes, seed, deterministic, last, video)[:2]
+    return evaluate_run(run, episodes, seed, deterministic, last, video, env)[:2]
 
 
 def evaluate_run(
@@ -72,11 +75,12 @@ def evaluate_run(
     deterministic: bool | None,
     last: bool,
     video: str | os.PathLike[str] | None = None,
+    env: Any = None,
 ) -> Evaluation:
     """Like :func:`evaluate`, and also say which agent played and how."""
     episodes, seed = check_integer("episodes", episodes), check_integer("seed", seed, 0)
     folder, film = RunFolder(run), None if video is None else Film(video)
-    settings = Settings.resolve(folder.read_config())
+    settings = folder.read_settings(env)
     if deterministic is None:
         deterministic = settings.traits.deterministic
     deterministic = check_bool("deterministic", deterministic)
@@ -93,6 +97,8 @@ def evaluate_run(
 
 
 def _filmed(settings: Settings, film: "Film") -> Settings:
+    if instance_in(settings.env) is not None:
+        raise UsageError("A video needs a copy of the task with a render_mode of its own. Give its class as env.")
     settings = in_process(settings)
     with make_bare_env(settings.env, settings.env_kwargs) as env:
         if "rgb_array" not in env.metadata.get("render_modes", ()):

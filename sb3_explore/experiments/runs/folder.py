@@ -14,7 +14,10 @@ from filelock import FileLock, Timeout
 
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.runs.scores import AGENT, EXPLORER, PLAYERS, Scoreboard, make_board
-from sb3_explore.experiments.settings.tables import Table, read_table, read_text
+from sb3_explore.experiments.settings import Settings
+from sb3_explore.experiments.settings.held import PREFIX, Held, instance_in, is_vector
+from sb3_explore.experiments.settings.naming import env_id
+from sb3_explore.experiments.settings.tables import Table, read_table, read_text, without, write_table
 from sb3_explore.files import check_format_version, naming, replacing
 
 #: Since 2, the checkpoint of an unfinished run keeps its replay in files beside it. Since 3, an episode may be
@@ -69,6 +72,7 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self.config = self.path / "config.toml"
+        self.task = self.path / "env.pkl"
         self.episodes = self.path / "episodes.csv"
         self.coverage = self.path / "coverage.csv"
         self.summary = self.path / "summary.json"
@@ -101,7 +105,7 @@ class RunFolder:
         A run that fails with nothing to keep gives it back, so that the corrected command does not find it taken.
         """
         logs = [self.episodes, self.coverage, self.summary]
-        files = [self.config, *logs, *self.last, *self.best, self.checkpoint, *figures]
+        files = [self.config, self.task, *logs, *self.last, *self.best, self.checkpoint, *figures]
         with self.locked():
             with _refusing_a_bad_path(self.path):
                 taken = next((file for file in files if file.exists()), None)
@@ -111,8 +115,8 @@ class RunFolder:
                 yield
             except Exception:
                 if not self._holds_results():
-                    self.config.unlink(missing_ok=True)
-                    self.episodes.unlink(missing_ok=True)
+                    for file in self.config, self.task, self.episodes:
+                        file.unlink(missing_ok=True)
                 raise
 
     def _holds_results(self) -> bool:
@@ -128,7 +132,27 @@ class RunFolder:
         for key in ("algorithm", "exploration", "env"):
             if key not in config:
                 raise UsageError(f"{self.config} is damaged: it names no {key}.")
+        if str(config["env"]).startswith(PREFIX) and self.task.exists():
+            config["env"] = Held(config["env"], self.task)
         return config
+
+    def write_config(self, config: Table) -> None:
+        """Write the settings, and beside them a class or a factory that has no import path."""
+        if isinstance(env := config["env"], Held):
+            with suppress(UsageError), replacing(self.task) as draft:  # or later commands ask for it
+                draft.write_bytes(env.pickled())
+        write_table(self.config, config)
+
+    def read_settings(self, env: Any = None) -> Settings:
+        """:param env: a task to take the place of the run's own"""
+        config = self.read_config()
+        if env is None:
+            return Settings.resolve(config)
+        name = env_id(env)
+        # A task that is made already has its keywords, and a vector environment has its wrappers too.
+        instance = instance_in(name)
+        has_own = [] if instance is None else ["n_envs", "vec_env", "env_kwargs", *["wrappers"] * is_vector(instance)]
+        return Settings.resolve(without(config, ["env_dir", *has_own]), env=name)
 
     def read_summary(self) -> dict[str, Any]:
         try:

@@ -34,8 +34,8 @@ from sb3_explore.experiments.runs.learning import Learner, is_finished, require_
 from sb3_explore.experiments.runs.progress import Progress
 from sb3_explore.experiments.runs.scores import Scoreboard, make_board, mountain_car_score
 from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, Settings, with_defaults
-from sb3_explore.experiments.settings.making import registered_id
-from sb3_explore.experiments.settings.tables import Table, differences, without, write_table
+from sb3_explore.experiments.settings.naming import registered_id, spec_of
+from sb3_explore.experiments.settings.tables import Table, differences, without
 from sb3_explore.files import remove_drafts
 
 _STEPS_TO_SCORE = 256
@@ -101,7 +101,7 @@ def train(
             else:
                 keeper.note_budget(stored, config)
                 folder.evaluation.unlink(missing_ok=True)  # a comparison's, of the agent as it was
-                write_table(folder.config, config)
+                folder.write_config(config)
                 keeper.learn(figures, Progress(settings, board, progress_bar, on_progress))
             keeper.save(is_last=True, is_whole=True)
         except FloatingPointError as error:
@@ -237,7 +237,7 @@ class _Keeper(BaseCallback):
 
     def _summary(self) -> dict[str, Any]:
         settings, board, score = self._learner.settings, self._board, None
-        if registered_id(settings.env) == "MountainCar-v0" and not settings.env_kwargs:
+        if spec_of(settings.env) and registered_id(settings.env) == "MountainCar-v0" and not settings.env_kwargs:
             score = mountain_car_score(board.best_return, len(board), 6000 if settings.traits.on_policy else 3000)
         return {
             "episodes": len(board),

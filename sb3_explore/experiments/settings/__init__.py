@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from sb3_explore.bonuses.names import BONUSES, canonical_name
+from sb3_explore.envs.borrowed import borrow
 from sb3_explore.errors import UsageError, unknown
 from sb3_explore.experiments.algorithms import ALGORITHMS, Traits, algorithm_class, algorithm_name, policy_class
-from sb3_explore.experiments.settings.making import DEFAULT_ENV, env_id, reward_threshold
+from sb3_explore.experiments.settings.held import PREFIX, instance_in, is_vector
+from sb3_explore.experiments.settings.naming import env_dir, env_in, reward_threshold
 from sb3_explore.experiments.settings.presets import find_preset
 from sb3_explore.experiments.settings.rules import (
     Parameters,
@@ -37,7 +39,7 @@ from sb3_explore.lookup import is_import_path, named_keywords
 DEFAULT_TIMESTEPS = 100_000
 BUDGETS = ("episodes", "timesteps")
 #: These say when a run may stop, where it runs and how it is shown, not what it learns.
-NOT_OF_LEARNING = ("stop_when_solved", "threads", "device", "live", "verbose")
+NOT_OF_LEARNING = ("stop_when_solved", "env_dir", "threads", "device", "live", "verbose")
 
 # Each pair is a choice: giving one of them drops the other from the layers beneath.
 _EITHER_OR = (BUDGETS, ("target_return", "target_length"))
@@ -54,6 +56,7 @@ class Settings:
     algorithm: str
     exploration: str
     env: str
+    env_dir: str | None = None
     seed: int = 0
     episodes: int | None = None
     timesteps: int | None = None
@@ -86,11 +89,13 @@ class Settings:
         """Lay tables, and then keywords, over the preset for the task that they name."""
         layers = (*layers, overrides)
         given = merge(*layers)
-        env = env_id(given.get("env", DEFAULT_ENV))
+        env = env_in(given)
+        of_the_task = {"env": env, "env_dir": env_dir(env)} | _fixed_by_instance(env, given)
+        given = merge(given, of_the_task)
         exploration = _exploration_name(given["exploration"]) if "exploration" in given else None
         preset, chosen = find_preset(env, exploration, given)
         table: Table = {}
-        for layer in (preset, *layers, chosen | {"env": env}):
+        for layer in (preset, *layers, chosen | of_the_task):
             for pair in _EITHER_OR:
                 if any(key in layer for key in pair):
                     table = without(table, pair)
@@ -182,7 +187,8 @@ class Settings:
     @property
     def name(self) -> str:
         """The algorithm, bonus and environment, in characters that suit a folder's name."""
-        return re.sub(r"[^\w.-]", "_", f"{self.algorithm}-{self.exploration}-{self.env}")
+        task = self.env.removeprefix(PREFIX)
+        return re.sub(r"[^\w.-]", "_", f"{self.algorithm}-{self.exploration}-{task}")
 
     def to_table(self) -> Table:
         """Return a table that resolves to these settings, whatever the presets say by then."""
@@ -204,6 +210,19 @@ def with_defaults(table: Mapping[str, Any]) -> Table:
         defaults["bonus_kwargs"] = plain_defaults(named_keywords(bonus))
     # The run chooses the device. The table comes first too, to keep its order.
     return merge(table, _plain(without(defaults, ["device"])), table)
+
+
+def _fixed_by_instance(env: str, given: Table) -> Table:
+    """Return the settings that an environment which is made already has decided, and refuse any others."""
+    if (instance := instance_in(env)) is None:
+        return {}
+    fixed: Table = {"n_envs": 1, "vec_env": "dummy"}
+    if is_vector(instance):
+        fixed |= {"n_envs": borrow(instance).num_envs, "wrappers": [], "env_kwargs": {}}
+    for key, value in fixed.items():
+        if given.get(key, value) != value:
+            raise UsageError(f"{env} is made already, so {key} cannot be {given[key]}. Give a class or a factory.")
+    return fixed
 
 
 def _is_whole_schedule(value: Any) -> bool:
@@ -242,7 +261,7 @@ def _plain(value: Any) -> Any:
 
 def names_in(table: Mapping[str, Any]) -> Table:
     """Return the task, the algorithm and the bonus, spelled as they are stored, as far as ``table`` names them."""
-    spellings = env_id, algorithm_name, lambda name: NONE if is_none(name) else canonical_name(str(name))
+    spellings = (lambda _: env_in(table)), algorithm_name, _exploration_name
     return {key: spell(table[key]) for key, spell in zip(NAMES, spellings, strict=True) if key in table}
 
 
@@ -253,8 +272,11 @@ def resolve_stored(source: object, stored: Table, *layers: Mapping[str, Any]) ->
 
     :param source: what holds ``stored``, for messages
     """
-    given, names = merge(*layers), names_in(stored)
-    if changes := differences(names, names | names_in(given)):
+    given = merge(*layers)
+    # The given ones first, since they may say where the task's file is now.
+    named = names_in({"env": stored["env"]} | given if "env_dir" in given else given)
+    names = names_in(stored)
+    if changes := differences(names, names | named):
         raise UsageError(f"{source} has other settings: {'; '.join(changes)}.")
     if "preset" in given and _had_another_preset(stored, [names, *layers], given["preset"]):
         raise UsageError(f"{source} has other settings: it was not made with preset = {str(given['preset']).lower()}.")

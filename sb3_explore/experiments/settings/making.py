@@ -1,30 +1,19 @@
-"""Environment ids, written as ``[MODULE:]ID``, and making one environment and its wrappers from their names."""
+"""Making one environment and its wrappers from their names."""
 
 import re
 from contextlib import ExitStack, suppress
-from fnmatch import fnmatchcase
-from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
-from gymnasium.envs.registration import parse_env_id
 
 from sb3_explore.envs.adapters import check_spaces
-from sb3_explore.errors import UsageError, choose
+from sb3_explore.errors import UsageError, check_integer
+from sb3_explore.experiments.settings.held import is_instance, is_vector
+from sb3_explore.experiments.settings.naming import registered_id, registering_module, source_of, spec_of
 from sb3_explore.experiments.settings.tables import Table, to_python, with_none, without
-from sb3_explore.lookup import import_object
-
-DEFAULT_ENV = "MountainCar-v0"
-
-# The packages that register well-known tasks, and need not be named.
-_MODULES = {
-    "minigrid-*": "minigrid",
-    "babyai-*": "minigrid",
-    "ale/*": "ale_py",
-    "*noframeskip*": "ale_py",
-    "dm_control/*": "shimmy",
-}
+from sb3_explore.experiments.settings.user_code import describe_failure
+from sb3_explore.lookup import import_object, named_keywords
 
 # envpool rewrites its tasks in C++, and some come out different. These are the ids, with the keywords, for which
 # tests/experiments/test_envpool.py finds Gymnasium's task. No others are accepted.
@@ -55,36 +44,6 @@ _BAD_KEYWORDS = (TypeError, ValueError, AssertionError, LookupError, MemoryError
 ATARI_FRAMES_A_STEP = 4
 
 
-def registering_module(name: str) -> str | None:
-    """Return the package to import for this id, in any letter case and with - or _, if it is a well-known one."""
-    folded = name.lower().replace("_", "-")
-    return next((module for ids, module in _MODULES.items() if fnmatchcase(folded, ids.replace("_", "-"))), None)
-
-
-def env_id(name: Any) -> str:
-    """Return ``[MODULE:]ID`` with the id spelled as it is registered, importing the module that registers it."""
-    module, _, name = str(name).strip().rpartition(":")
-    if needed := module or registering_module(name):
-        try:
-            import_module(needed)
-        except (ImportError, TypeError) as error:
-            raise UsageError(f"Cannot import {needed!r}, for the environment {name}: {error}.") from error
-    if name not in gym.registry:
-        versions = [known for known in gym.registry if known.rpartition("-v")[0].casefold() == name.casefold()]
-        latest = max(versions, key=lambda known: parse_env_id(known)[2] or 0, default=None)
-        name = latest or choose("environment", name, gym.registry)
-    return f"{module}:{name}" if module else name
-
-
-def registered_id(env: str) -> str:
-    """Return the id in ``[MODULE:]ID``."""
-    return env.rpartition(":")[2]
-
-
-def reward_threshold(env: str) -> float | None:
-    return gym.spec(registered_id(env)).reward_threshold
-
-
 def same_in_envpool(env: str) -> tuple[str, ...] | None:
     """Return Gymnasium's keywords that mean the same under envpool, or None if the task itself may not be the same."""
     for ids, keywords in _SAME_IN_ENVPOOL.items():
@@ -94,12 +53,37 @@ def same_in_envpool(env: str) -> tuple[str, ...] | None:
 
 
 def make_bare_env(env: str, env_kwargs: Table) -> gym.Env:
-    """Call ``gym.make``, and report its failure as bad input."""
+    """Make the task, and report its failure as bad input."""
     try:
-        return gym.make(env, **with_none(env_kwargs))
-    except (gym.error.Error, ImportError, *_BAD_KEYWORDS) as error:
-        cause = str(error).partition(" was raised from")[0]  # Gymnasium goes on to repeat the keywords
-        raise UsageError(f"Cannot make {env} with env_kwargs {env_kwargs}: {cause}") from error
+        return gym.make(env, **with_none(env_kwargs)) if spec_of(env) else _make_own(env, with_none(env_kwargs))
+    except UsageError:
+        raise
+    except Exception as error:
+        given = f" with env_kwargs {env_kwargs}" if env_kwargs else ""
+        raise UsageError(f"Cannot make {env}{given}: {describe_failure(error)}") from error
+
+
+def _make_own(env: str, kwargs: Table) -> gym.Env:
+    """Make a task that is not registered. Like ``gym.make``, this takes ``max_episode_steps`` for any task."""
+    if (source := source_of(env)) is None:
+        raise UsageError(f"The run's task, {env}, was an object that it could not keep. Give it again, as env.")
+    limit = None if "max_episode_steps" in named_keywords(source) else kwargs.pop("max_episode_steps", None)
+    if is_instance(source):
+        if kwargs:
+            raise UsageError(f"{env} is made already, so it takes no env_kwargs.{next(iter(kwargs))}. Give its class.")
+        made: gym.Env = _Borrowed(source)
+    elif not isinstance(made := source(**kwargs), gym.Env) or is_vector(made):
+        raise UsageError(f"{env} must give one gymnasium.Env, not a {type(made).__module__}.{type(made).__name__}.")
+    else:
+        made = gym.wrappers.PassiveEnvChecker(made)
+    if limit in (None, -1):
+        return made
+    return gym.wrappers.TimeLimit(made, check_integer("env_kwargs.max_episode_steps", limit))
+
+
+class _Borrowed(gym.Wrapper):
+    def close(self) -> None:
+        """Whoever made the environment closes it."""
 
 
 def _wrap(env: Any, wrapper: Any) -> Any:
@@ -115,7 +99,7 @@ def _wrap(env: Any, wrapper: Any) -> Any:
     except UsageError:
         raise
     except _BAD_KEYWORDS as error:
-        raise UsageError(f"Cannot apply the wrapper {cls}: {error}") from error
+        raise UsageError(f"Cannot apply the wrapper {cls}: {describe_failure(error)}") from error
 
 
 def wrap_all(env: Any, wrappers: list[Any]) -> Any:

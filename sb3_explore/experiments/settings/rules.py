@@ -20,7 +20,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from sb3_explore.bonuses.names import BONUSES
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, choose
-from sb3_explore.experiments.settings.making import registered_id
+from sb3_explore.experiments.settings.naming import source_of, spec_of
 from sb3_explore.experiments.settings.tables import NONE, SCHEDULES, Table, is_none, is_word, make_schedule
 from sb3_explore.lookup import import_object, named_keywords
 
@@ -89,7 +89,8 @@ def bonus_parameters(exploration: str, given: Any) -> Parameters:
 
 def env_parameters(env: str) -> Parameters:
     """Return the keywords that ``gym.make`` takes for an environment."""
-    spec = gym.spec(registered_id(env))
+    if (spec := spec_of(env)) is None:
+        return named_keywords(gym.make) | named_keywords(source_of(env))
     found: Parameters = {}
     # A missing dependency is reported when the environment is made.
     with suppress(gym.error.Error, ImportError):
@@ -185,7 +186,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("n_envs", "frame_stack", "threads"), _count(high=1_024)),
     "vec_env": lambda name, value: choose(name, value, ("dummy", "subprocess", "envpool")),
     "figure": _file_name,
-    "init": _absolute_folder,
+    **dict.fromkeys(("init", "env_dir"), _absolute_folder),
     **dict.fromkeys(("wrappers", "vec_wrappers"), _wrappers),
     "target_window": _count(high=10_000),
     "target_share": partial(check_number, low=0, high=1),

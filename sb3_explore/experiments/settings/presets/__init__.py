@@ -19,7 +19,9 @@ from gymnasium import spaces
 
 from sb3_explore.errors import check_bool
 from sb3_explore.experiments.algorithms import ALGORITHMS, algorithm_class, algorithm_name
-from sb3_explore.experiments.settings.making import for_atari_kwargs, registered_id
+from sb3_explore.experiments.settings.held import instance_in
+from sb3_explore.experiments.settings.making import for_atari_kwargs
+from sb3_explore.experiments.settings.naming import registered_id
 from sb3_explore.experiments.settings.presets.observations import (
     ONLY_THE_VIEW,
     Task,
@@ -57,6 +59,8 @@ def tables_of_task(env: str) -> Table:
     env_id = registered_id(env)
     files = (file for file in read_presets().values() if any(fnmatchcase(env_id, p) for p in file.get("envs", ())))
     tables = merge(*files)
+    if instance_in(env) is not None and any("env_kwargs" in table for table in tables.values()):
+        return {}  # they are for another form of the task than the one that is made already
     return merge(tables, *(table for ids, table in tables.items() if fnmatchcase(env_id, ids)))
 
 

@@ -11,6 +11,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
+from sb3_explore.envs.borrowed import borrow
+from sb3_explore.experiments.settings.held import instance_in, is_vector
 from sb3_explore.experiments.settings.making import make_wrapped_env, readable, wrap_all
 from sb3_explore.experiments.settings.rules import RULES, check_table, env_parameters, under
 from sb3_explore.experiments.settings.tables import Table
@@ -51,17 +53,19 @@ def look_at_task(env: str, given: Table) -> Task:
     usual = {"wrappers": [], "frame_stack": 1, "vec_wrappers": []}
     own = {key: RULES[key](key, given.get(key, usual[key])) for key in usual}
     own |= check_table({"env_kwargs": given.get("env_kwargs", {})}, under("env_kwargs", env_parameters(env)))
-    seen: Any = make_wrapped_env(env, own["env_kwargs"], own["wrappers"])
+    vector = borrow(instance) if is_vector(instance := instance_in(env)) else None
+    seen: Any = vector or make_wrapped_env(env, own["env_kwargs"], own["wrappers"])
     try:
         task = Task(seen.observation_space, seen.action_space, own["wrappers"])
-        if has_mission_text(task.observations) or has_mission_text(seen.unwrapped.observation_space):
-            with redirect_stdout(StringIO()):  # BabyAI prints each layout that it rejects
-                seen = _look_at_minigrid(seen, task)
-        seen = readable(seen)
+        if vector is None:
+            if has_mission_text(task.observations) or has_mission_text(seen.unwrapped.observation_space):
+                with redirect_stdout(StringIO()):  # BabyAI prints each layout that it rejects
+                    seen = _look_at_minigrid(seen, task)
+            seen = readable(seen)
         # Whatever cannot be stacked is refused when the run's own environments are made.
         is_stacked = own["frame_stack"] > 1 and all(isinstance(x, spaces.Box) for x in parts(seen.observation_space))
         if is_stacked or own["vec_wrappers"]:
-            seen = DummyVecEnv([lambda: seen])
+            seen = vector or DummyVecEnv([lambda: seen])
             seen = wrap_all(VecFrameStack(seen, own["frame_stack"]) if is_stacked else seen, own["vec_wrappers"])
     finally:
         seen.close()
