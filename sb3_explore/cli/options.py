@@ -36,6 +36,9 @@ def add_settings_arguments(parser: argparse.ArgumentParser, several: bool = Fals
     parser.add_argument(
         "--target-return", type=float, metavar="R", help="solved when the mean of 100 episodes reaches R"
     )
+    parser.add_argument(
+        "--target-success", type=float, metavar="P", help="solved when the share P of 100 episodes succeeds"
+    )
     parser.add_argument("--config", metavar="FILE", help="a TOML settings file; it overrides the preset")
     parser.add_argument(
         "--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help="a setting; it overrides the file"
@@ -51,7 +54,7 @@ def settings_layers(args: argparse.Namespace, *more_flags: str) -> list[dict[str
     """Return the file, each ``--set`` and the flags, in the order in which they override each other."""
     from sb3_explore.experiments.settings.tables import fold_keys, parse_assignment, read_table
 
-    names = ("algorithm", "exploration", "env", "episodes", "timesteps", "target_return", *more_flags)
+    names = ("algorithm", "exploration", "env", "episodes", "timesteps", "target_return", "target_success", *more_flags)
     flags = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     assignments = [fold_keys(parse_assignment(text)) for text in args.set]
     return [{} if args.config is None else read_table(args.config), *assignments, flags]

@@ -73,20 +73,24 @@ def _best_agent(settings: Any, summary: dict[str, Any]) -> str:
     played = {candidate["timesteps"]: candidate for candidate in verdict["candidates"]}
     if len(played) < 2:
         return "best_model.zip is the last agent. No other was judged against it."
-    measure = "return" if settings.target_length is None else "length"
+    key = "mean_return" if settings.target_length is None else "mean_length"
+    key = key if settings.target_success is None else "success_rate"
+    measure = key.replace("_", " ")
     kept, last = (
-        f"{format_number(played[step][f'mean_{measure}'])} in {played[step]['episodes']} episodes"
+        f"{format_number(played[step].get(key, 0))} in {played[step]['episodes']} episodes"
         for step in (verdict["timesteps"], summary["timesteps"])
     )
     how = f"{len(played)} agents played the same seeds, for {verdict['judging_steps']:,} more steps"
     if verdict["timesteps"] == summary["timesteps"]:
-        return f"best_model.zip is the last agent, with a mean {measure} of {last}. {how}, and none was clearly better."
+        return f"best_model.zip is the last agent, with a {measure} of {last}. {how}, and none was clearly better."
     which = f"the agent of step {verdict['timesteps']:,}"
-    return f"best_model.zip is {which}, with a mean {measure} of {kept} against the last agent's {last}. {how}."
+    return f"best_model.zip is {which}, with a {measure} of {kept} against the last agent's {last}. {how}."
 
 
 def _outcome(settings: Any, summary: dict[str, Any]) -> str:
     spent = f"{summary['episodes']:,} episodes, {summary['timesteps']:,} steps"
+    if summary["success_rate"] is not None:
+        spent += f", success rate {summary['success_rate']:.0%}"
     solved_at = summary["solved_at_episode"]
     if summary["best_running_average"] is None:
         if solved_at is not None:  # by a shorter window, or by a share of the episodes
@@ -97,6 +101,8 @@ def _outcome(settings: Any, summary: dict[str, Any]) -> str:
         best = f"best mean length {summary['best_running_length']:.1f}"
     if solved_at is not None:
         return f"solved at episode {solved_at:,} ({spent}, {best})."
+    if settings.target_success is not None:
+        return f"not solved ({spent}, target {100 * settings.target_success:.12g}%)."
     target = settings.target_return if settings.target_length is None else settings.target_length
     return f"{spent}, {best}." if target is None else f"not solved ({spent}, {best}, target {target:.12g})."
 
@@ -131,12 +137,13 @@ def run_evaluate(args: argparse.Namespace) -> None:
     """Play a run's best agent, and print the environment's own return."""
     from sb3_explore.experiments.runs.evaluation import evaluate_run
 
-    returns, lengths, file, acting = evaluate_run(
+    returns, lengths, successes, file, acting = evaluate_run(
         args.folder, args.episodes, args.seed, args.deterministic, args.last, args.video, args.env
     )
+    success = "" if successes is None else f", success rate {successes.mean():.0%}"
     print(
         f"Mean return {format_number(returns.mean())} ± {format_number(returns.std())} (standard deviation) "
-        f"over {len(returns)} episodes, mean length {lengths.mean():.1f}. The agent in {file.name} {acting}."
+        f"over {len(returns)} episodes, mean length {lengths.mean():.1f}{success}. The agent in {file.name} {acting}."
     )
     if args.video is not None:
         print(f"Video: {args.video}")

@@ -13,12 +13,11 @@ import optuna
 
 from sb3_explore.errors import UsageError, check_bool, check_integer, unknown
 from sb3_explore.experiments.comparing.jobs import EVALUATION_EPISODES
-from sb3_explore.experiments.comparing.results import played_scores
 from sb3_explore.experiments.runs.coverage import CoverageCallback
-from sb3_explore.experiments.runs.evaluation import play
+from sb3_explore.experiments.runs.evaluation import play_for_successes
 from sb3_explore.experiments.runs.learning import Learner, share_spent
 from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard, make_board
-from sb3_explore.experiments.settings import NOT_OF_LEARNING, Settings, resolve_stored, with_defaults
+from sb3_explore.experiments.settings import NOT_OF_LEARNING, TARGETS, Settings, resolve_stored, with_defaults
 from sb3_explore.experiments.settings.naming import env_in
 from sb3_explore.experiments.settings.tables import NONE, Table, differences, flatten, merge, nest, without
 from sb3_explore.files import check_format_version
@@ -32,8 +31,8 @@ _TIE_BREAKER = 1e-9
 _NEXT_TO_NOTHING = 1e-30
 _STEPS_BETWEEN_LOOKS = 8
 
-#: Lets a run's final agent play so many episodes, and returns their returns and their lengths.
-Player = Callable[[int], tuple[np.ndarray, np.ndarray]]
+#: Lets a run's final agent play so many episodes, and returns their returns, their lengths and any successes.
+Player = Callable[[int], tuple[Any, ...]]
 #: Takes the number of a share of the budget, the cost so far, and whether it is fair to prune by that cost.
 Reporter = Callable[[int, float, bool], None]
 
@@ -45,7 +44,7 @@ FIRST_TUNING_SEED = 1_000_000
 FIRST_FINALIST_SEED = 2_000_000
 _DEFINITION = "sb3_explore:definition"
 NOT_THE_OBJECTIVE = (*NOT_OF_LEARNING, "seed", "figure")
-_TARGETS = ("target_return", "target_length", "target_window", "target_share")
+_TARGETS = (*TARGETS, "target_window", "target_share")
 # A run of a trial ignores these, or its cost is measured in them.
 _NOT_SEARCHABLE = ("seed", "stop_when_solved", "episodes", "timesteps", *_TARGETS)
 
@@ -66,7 +65,7 @@ def cost(settings: Settings, board: Scoreboard, cells_visited: int, player: Play
     if board.agent:
         trained = fmean(board.agent_scores) if target is None or board.best_score is None else board.best_score
     if player is not None and len(board):  # or an episode may never end
-        played = fmean(played_scores(settings, *player(min(len(board), EVALUATION_EPISODES))))
+        played = fmean(board.scores(*player(min(len(board), EVALUATION_EPISODES))))
     if trained == played == -np.inf:
         return np.inf if target is None else 2 * settings.budget * (1 - tie_breaker)
     if target is None:
@@ -109,7 +108,9 @@ def run_cost(settings: Settings, seed: int, report: Reporter = lambda *_: None, 
     with Learner(settings) as learner:
         learner.learn(board, [watch])
     watch.report_up_to(REPORTS - 1)
-    player = partial(play, learner.model, settings, seed=seed, deterministic=settings.traits.deterministic)
+    player = partial(
+        play_for_successes, learner.model, settings, seed=seed, deterministic=settings.traits.deterministic
+    )
     report(REPORTS - 1, final := watch.cost(player if plays else None), True)
     return final
 

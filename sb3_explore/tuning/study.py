@@ -240,6 +240,7 @@ def _cost_of(job: Job, failure: Failure | None, plays: bool) -> float | None:
     if failure is not None:
         return None
     run = RunFolder(job.path)
-    player = partial(evaluate, job.path, seed=job.config["seed"], env=job.config["env"]) if plays else None
+    play = partial(evaluate, job.path, seed=job.config["seed"], env=job.config["env"], return_successes=True)
+    player = play if plays else None
     value = cost(Settings.resolve(job.config), run.read_episodes(), run.read_summary()["coverage"] or 0, player)
     return value if math.isfinite(value) else None

@@ -64,7 +64,7 @@ def draw_task(comparison: str, file_name: str) -> None:
         curves = [
             Curves("", f"{bonus} ({len(runs)} seeds)", [x.board for x in runs], []) for bonus, runs in arms.items()
         ]
-        draw_averages(axes, dict(enumerate(curves)), of_lengths=comparison == "sparse")
+        draw_averages(axes, dict(enumerate(curves)), "length" if comparison == "sparse" else "return")
         axes.set(title=algorithm, xscale="log", xlim=(10, None))
         free_corner = (
             {"DQN": "upper right", "PPO": "lower left"}[algorithm] if comparison == "sparse" else "lower right"

@@ -183,7 +183,7 @@ def test_what_a_preset_added_to_a_named_setting_stays():
 @pytest.mark.parametrize(("name", "plays"), [("study-format-1", False), ("study-0.5", True)])
 def test_a_stored_study_judges_new_trials_as_it_did_its_first(cli, upgrade, monkeypatch, name, plays):
     shutil.copytree(FIXTURES / name, "study")
-    monkeypatch.setattr("sb3_explore.tuning.objective.play", lambda *_, **__: ([1000.0], [1]))
+    monkeypatch.setattr("sb3_explore.tuning.objective.play_for_successes", lambda *_, **__: ([1000.0], [1]))
     assert cli("tune", "--out", "study", "--trials", len(stored_trials("study")) + 1)[0] == 0
     assert (stored_trials("study")[-1].value <= 4) == plays
     assert not plays or stored_trials("study")[-1].value == pytest.approx(-1000)

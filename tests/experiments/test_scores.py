@@ -66,4 +66,4 @@ def test_each_ended_episode_is_its_own_environments_players():
     step = {"infos": infos, "dones": [True] * 3}  # the second has only lost a life
     assert [episode.player for episode in ended_episodes(step, 9)] == ["agent"] * 2
     ended = ended_episodes(step | {"exploring": [False, False, True]}, 9)
-    assert list(ended) == [(1, 2, 9, "agent"), (3, 4, 9, "explorer")]
+    assert [episode[:4] for episode in ended] == [(1, 2, 9, "agent"), (3, 4, 9, "explorer")]

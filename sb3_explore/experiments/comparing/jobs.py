@@ -71,8 +71,8 @@ def run_job(job: Job, on_progress: Callable[[float], None]) -> Failure | None:
             if not is_trained(folder, settings := Settings.resolve(job.config, budget)):
                 train(settings, job.path, folder.config.exists(), figure_freq=sys.maxsize, on_progress=on_progress)
         if job.evaluate and len(folder.read_evaluation()) != job.evaluate:
-            played = evaluate(job.path, job.evaluate, job.config["seed"], env=job.config["env"])
-            folder.write_evaluation(*(each.tolist() for each in played))
+            played = evaluate(job.path, job.evaluate, job.config["seed"], env=job.config["env"], return_successes=True)
+            folder.write_evaluation(*played)
     except (Exception, SystemExit) as error:
         return Failure.of(error)
     finally:

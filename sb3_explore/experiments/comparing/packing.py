@@ -15,7 +15,7 @@ from statistics import fmean
 from typing import Any
 
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.folder import SUCCESSES, RunFolder
 from sb3_explore.experiments.runs.scores import AGENT, Scoreboard, make_board
 from sb3_explore.experiments.settings.tables import Table, read_table, read_text, without, write_table
 from sb3_explore.files import replacing
@@ -49,7 +49,7 @@ class PackedRun:
         config, summary = run.read_config(), run.read_summary()
         figures = {name: value for name in _OF_A_SEED if (value := (config | summary).get(name)) is not None}
         if played := run.read_evaluation():
-            figures |= zip(_OF_A_SEED[-2:], map(fmean, zip(*played, strict=True)), strict=True)
+            figures |= zip(_OF_A_SEED[-2:], map(fmean, zip(*played, strict=True)), strict=False)
         return cls(config, summary["versions"], figures, run.read_episodes())
 
     def read_config(self) -> Table:
@@ -69,15 +69,16 @@ def pack(runs: Sequence[PackedRun], folder: Path) -> None:
     """Write runs that differ only in their seed."""
     if any(run.versions != runs[0].versions for run in runs):
         raise UsageError(f"The runs for {folder} were made by different versions.")
+    has_success = any(run.board.has_success for run in runs)
     episodes = [
-        (run.config["seed"], value, length, step - before, player)
+        (run.config["seed"], value, length, step - before, player, *[int(bool(success))] * has_success)
         for run in runs
-        for (value, length, step, player), before in zip(
+        for (value, length, step, player, success, _), before in zip(
             run.board.episodes, [0, *(episode.timesteps for episode in run.board.episodes)], strict=False
         )
     ]
     with replacing(folder / EPISODES) as draft:
-        draft.write_bytes(gzip.compress(_as_csv(_OF_AN_EPISODE, episodes), mtime=0))
+        draft.write_bytes(gzip.compress(_as_csv([*_OF_AN_EPISODE, *["success"] * has_success], episodes), mtime=0))
     with replacing(folder / SEEDS) as draft:
         draft.write_bytes(_as_csv(_OF_A_SEED, ([run.figures.get(name) for name in _OF_A_SEED] for run in runs)))
     write_table(folder / SETTINGS, without(runs[0].config, ["seed"]) | {"versions": runs[0].versions})
@@ -99,7 +100,8 @@ def unpack(folder: Path) -> list[PackedRun]:
             for episode in csv.DictReader(file, restval=""):
                 board = boards[int(episode["seed"])]
                 timesteps = int(episode["steps_since_last"]) + (board.episodes[-1].timesteps if len(board) else 0)
-                board.add(float(episode["return"]), int(episode["length"]), timesteps, episode.get("player", AGENT))
+                player, success = episode.get("player", AGENT), SUCCESSES[episode.get("success", "")]
+                board.add(float(episode["return"]), int(episode["length"]), timesteps, player, success)
         seeds = csv.DictReader(io.StringIO(read_text(folder / SEEDS)))
         rows = [{name: float(cell) for name, cell in row.items() if cell} for row in seeds]
         return [PackedRun(config | {"seed": int(row["seed"])}, versions, row, boards[int(row["seed"])]) for row in rows]

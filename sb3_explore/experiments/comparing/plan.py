@@ -21,6 +21,7 @@ from sb3_explore.experiments.settings import (
     BUDGETS,
     NAMES,
     NOT_OF_LEARNING,
+    TARGETS,
     Settings,
     lay_over,
     names_in,
@@ -34,7 +35,7 @@ from sb3_explore.experiments.settings.tables import NONE, Table, fold_keys, merg
 # The stopping rule decides which agent a run ends with, so unlike a resumed run a comparison may not change it.
 _FREE_TO_CHANGE = {*NOT_OF_LEARNING, "seed"} - {"stop_when_solved"}
 _OF_THE_BONUS = ("exploration", "bonus_kwargs")
-_OF_THE_TASK = (*BUDGETS, "target_return", "target_length", "target_window", "target_share", "env_kwargs")
+_OF_THE_TASK = (*BUDGETS, *TARGETS, "target_window", "target_share", "env_kwargs")
 
 
 class Job(NamedTuple):

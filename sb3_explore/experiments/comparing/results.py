@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 from sb3_explore.experiments.comparing.plan import Experiment
 from sb3_explore.experiments.output import as_cell
 from sb3_explore.experiments.runs.scores import Scoreboard
-from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.tables import NONE
 from sb3_explore.files import replacing
 
@@ -41,6 +40,8 @@ class RunResult:
     error: str | None = None
     #: Whether its best agent reached the target in those fresh episodes, or None if there is no target.
     solved: bool | None = None
+    #: The share of those episodes that succeeded, if the task says.
+    success_rate: float | None = None
 
     @classmethod
     def of(cls, experiment: Experiment, seed: int, outcome: Scoreboard | str) -> "RunResult":
@@ -54,17 +55,14 @@ class RunResult:
         summary = folder.read_summary()
         result.coverage, result.timesteps = summary.get("coverage"), summary["timesteps"]
         result.solved_at_episode, result.episodes = outcome.solved_at, len(outcome)
-        returns, lengths = zip(*folder.read_evaluation(), strict=True)
+        returns, lengths, *successes = zip(*folder.read_evaluation(), strict=True)
         result.final_return, result.final_length = fmean(returns), fmean(lengths)
+        if successes or outcome.has_success:
+            result.success_rate = fmean(*successes) if successes else 0.0
         if (target := outcome.target_score) is not None:
-            scores, share = played_scores(settings, returns, lengths), settings.target_share
+            scores, share = np.array(outcome.scores(returns, lengths, *successes)), settings.target_share
             result.solved = bool(fmean(scores) >= target if share is None else np.mean(scores >= target) > share)
         return result
-
-
-def played_scores(settings: Settings, returns: ArrayLike, lengths: ArrayLike) -> np.ndarray:
-    """Return what each played episode is judged by, the higher the better: its return, or minus its length."""
-    return np.asarray(returns) if settings.target_length is None else -np.asarray(lengths)
 
 
 @dataclass
@@ -83,6 +81,7 @@ class Score:
     solved: int | None
     beats_control: float | None
     coverage: float | None
+    success_rate: float | None = None
 
 
 def score(experiment: Experiment, runs: Sequence[RunResult]) -> Score:
@@ -105,6 +104,7 @@ def score(experiment: Experiment, runs: Sequence[RunResult]) -> Score:
         solved=sum(bool(run.solved) for run in own) if settings.has_target and failed < len(own) else None,
         beats_control=probability_of_improvement(returns, control) if returns and control else None,
         coverage=_middle(_known(own, "coverage")),
+        success_rate=_middle(_known(own, "success_rate")),
     )
 
 
@@ -156,6 +156,7 @@ def _cells(score: Score) -> dict[str, str]:
         "return (IQM)": _number(score.final_return),
         "95% interval": " to ".join(map(_number, score.interval or ())),
         "length (IQM)": _number(score.final_length),
+        "success (IQM)": "" if score.success_rate is None else f"{score.success_rate:.0%}",
         "solved": "" if score.solved is None else f"{score.solved} of {score.finished}",
         "P(beats none)": "" if score.beats_control is None else f"{score.beats_control:.2f}",
         "coverage (IQM)": "" if score.coverage is None else f"{score.coverage:,.0f}",

@@ -1,8 +1,9 @@
 """Curves of several runs: the median over the seeds, in a band. Also the axes that all figures share."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from sb3_explore.experiments.runs.scores import EXPLORER, WINDOW, PlayerRecord, Scoreboard, mean_so_far
 from sb3_explore.files import replacing
@@ -18,6 +19,18 @@ from sb3_explore.files import replacing
 _MOST_POINTS = 2_000  # more than a panel has pixels
 _LEGEND_CHARACTERS, _HANDLE_CHARACTERS = 120, 10
 _EXPLORERS_LINE: dict[str, Any] = {"linewidth": 0.9, "dashes": (3, 2), "label": EXPLORER}
+
+
+class Measure(NamedTuple):
+    label: str
+    values: Callable[[PlayerRecord], Sequence[float]]
+
+
+MEASURES = {
+    "return": Measure("return", attrgetter("returns")),
+    "length": Measure("episode length", attrgetter("lengths")),
+    "success": Measure("success", attrgetter("successes")),
+}
 
 
 class Curves(NamedTuple):
@@ -35,7 +48,7 @@ class Curves(NamedTuple):
 
 
 def save_curves(experiments: Sequence[Curves], path: str | os.PathLike[str]) -> None:
-    """Save a row of panels for each task: the return, the length if that is the target, and the coverage."""
+    """Save a row of panels for each task: the return, a length that is the target, any success, the coverage."""
     tasks = list(dict.fromkeys(each.task for each in experiments))
     labels = list(dict.fromkeys(each.label for each in experiments))
     columns = max(_LEGEND_CHARACTERS // (max(map(len, labels)) + _HANDLE_CHARACTERS), 1)
@@ -44,12 +57,13 @@ def save_curves(experiments: Sequence[Curves], path: str | os.PathLike[str]) -> 
         # By the place in the legend, so that an experiment has one colour in every task.
         shown = {labels.index(each.label): each for each in experiments if each.task == task}
         has_length = any(board.target_length is not None for each in shown.values() for board in each.boards)
+        has_success = any(board.has_success for each in shown.values() for board in each.boards)
+        measures = ["return", *["length"] * has_length, *["success"] * has_success]
         has_coverage = any(any(each.coverage) for each in shown.values())
-        panels = row.subplots(1, 1 + has_length + has_coverage, squeeze=False)[0]
+        panels = row.subplots(1, len(measures) + has_coverage, squeeze=False)[0]
         row.suptitle(task, parse_math=False)
-        draw_averages(panels[0], shown)
-        if has_length:
-            draw_averages(panels[1], shown, of_lengths=True)
+        for panel, measure in zip(panels, measures, strict=False):
+            draw_averages(panel, shown, measure)
         if has_coverage:
             for index, each in shown.items():
                 draw_band(panels[-1], index, [np.transpose(history) for history in each.coverage if history])
@@ -78,8 +92,8 @@ def name_entries(legend: Legend, names: Iterable[str]) -> None:
         text.set(text=name, parse_math=False)
 
 
-def draw_averages(axes: Axes, experiments: Mapping[int, Curves], of_lengths: bool = False) -> None:
-    """Draw the running averages of the returns, or of the lengths: the agent's in a band, and the explorer's dashed.
+def draw_averages(axes: Axes, experiments: Mapping[int, Curves], measure: str = "return") -> None:
+    """Draw the running averages of one of ``MEASURES``: the agent's in a band, and the explorer's dashed.
 
     :param experiments: by the index of each one's colour
     """
@@ -88,27 +102,29 @@ def draw_averages(axes: Axes, experiments: Mapping[int, Curves], of_lengths: boo
         agents: list[np.ndarray] = []
         explorers: list[np.ndarray] = []
         for board, history in zip_longest(each.boards, each.coverage):
-            targets.add(board.target_length if of_lengths else board.target_return)
+            targets.add(getattr(board, f"target_{measure}"))
             for record, curves in (board.agent, agents), (board.explorer, explorers):
                 if record:
                     end = (
                         max(board.episodes[-1].timesteps, history[-1][0] if history else 0) if by_steps else len(board)
                     )
-                    curves.append(_average_curve(record, of_lengths, by_steps, end))
+                    curves.append(_average_curve(record, measure, by_steps, end))
         draw_band(axes, index, agents, each.label)
         if explorers:
             axes.plot(*_percentiles(explorers, 50), color=f"C{index}", **_EXPLORERS_LINE)
     if len(targets) == 1:
         draw_target(axes, targets.pop(), "target")
-    axes.set(xlabel="episode", ylabel=f"{'episode length' if of_lengths else 'return'}, mean of the last {WINDOW}")
+    axes.set(xlabel="episode", ylabel=f"{MEASURES[measure].label}, mean of the last {WINDOW}")
+    if measure == "success":
+        label_success(axes)
     if by_steps:
         label_steps(axes)
 
 
-def _average_curve(record: PlayerRecord, of_lengths: bool, by_steps: bool, end: int) -> np.ndarray:
+def _average_curve(record: PlayerRecord, measure: str, by_steps: bool, end: int) -> np.ndarray:
     """Return a row of x and a row of y. The last average holds until ``end``, so that the band does not fray there."""
     x = record.timesteps if by_steps else record.numbers
-    curve = np.array([x, mean_so_far(record.lengths if of_lengths else record.returns)])
+    curve = np.array([x, mean_so_far(MEASURES[measure].values(record))])
     return np.column_stack([curve, (end, curve[1, -1])]) if end > x[-1] else curve
 
 
@@ -155,6 +171,11 @@ def draw_target(axes: Axes, target: float | None, label: str | None = None) -> N
 def label_steps(axes: Axes) -> None:
     axes.set_xlabel("steps")
     axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5, integer=True, steps=[1, 2, 5]))
+
+
+def label_success(axes: Axes) -> None:
+    axes.set_ylim(-0.03, 1.03)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def label_coverage(axes: Axes) -> None:

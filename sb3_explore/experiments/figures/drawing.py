@@ -27,7 +27,7 @@ _SECONDS_BETWEEN_EVENTS = 0.1
 
 
 class FigureCallback(BaseCallback):
-    """Draws returns, coverage, and heatmaps of visits and of the bonus, for any algorithm with or without a bonus.
+    """Draws returns, successes, coverage, and heatmaps of visits and of any bonus, for any algorithm.
 
     Where an explorer plays too, its returns are drawn apart from the agent's.
     A figure that cannot be drawn or written gives a warning, and training goes on.

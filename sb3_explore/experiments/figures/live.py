@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from sb3_explore.core import Bonus
-from sb3_explore.experiments.figures.bands import draw_target, label_coverage
+from sb3_explore.experiments.figures.bands import MEASURES, draw_target, label_coverage, label_success
 from sb3_explore.experiments.runs.coverage import Coverage, VisitMap
 from sb3_explore.experiments.runs.scores import AGENT, EXPLORER, WINDOW, PlayerRecord, Scoreboard, mean_so_far
 from sb3_explore.files import replacing
@@ -114,8 +114,8 @@ def _extend(line: Line2D, episodes: Sequence[int], values: Any) -> None:
 class _PlayerLines:
     """One player's episodes as dots, and their running average, at the episode numbers of the whole run."""
 
-    def __init__(self, axes: Axes, record: PlayerRecord, of_lengths: bool, colours: tuple[str, str]) -> None:
-        self._numbers, self._values = record.numbers, record.lengths if of_lengths else record.returns
+    def __init__(self, axes: Axes, record: PlayerRecord, measure: str, colours: tuple[str, str]) -> None:
+        self._numbers, self._values = record.numbers, MEASURES[measure].values(record)
         (self.dots,) = axes.plot([], [], ".", color=colours[0], markersize=3, alpha=0.5)
         (self.average,) = axes.plot([], [], color=colours[1], linewidth=2)
         self._drawn = 0
@@ -135,18 +135,19 @@ class _PlayerLines:
 
 
 class ReturnFigure(LiveFigure):
-    """Each episode's return with each player's running average, and beside it the coverage."""
+    """Each episode's return with each player's running average, and beside it any success rate and the coverage."""
 
     def __init__(self, board: Scoreboard, coverage: Coverage, title: str, live: bool) -> None:
         super().__init__((10.8, 4.4), live)
         self._board, self._coverage = board, coverage
-        self._of_lengths = of_lengths = board.target_length is not None
-        name, target = ("episode length", board.target_length) if of_lengths else ("return", board.target_return)
+        self._measure = "return" if board.target_length is None else "length"
+        name, target = MEASURES[self._measure].label, getattr(board, f"target_{self._measure}")
         self._axes = axes = self.figure.add_axes((0.08, 0.19, 0.56, 0.73), xlabel="episode", ylabel=name)
         axes.set_title(title, parse_math=False)
-        agent = _PlayerLines(axes, board.agent, of_lengths, ("C0", "C1"))
+        agent = _PlayerLines(axes, board.agent, self._measure, ("C0", "C1"))
         agent.label()
         self._players = [agent]
+        self._success: _PlayerLines | None = None
         draw_target(axes, target)
         self._draw_legend()
         self._coverage_axes = self.figure.add_axes((0.725, 0.19, 0.25, 0.73))
@@ -165,16 +166,30 @@ class ReturnFigure(LiveFigure):
     def _add_explorer(self) -> None:
         (agent,), explorer = (
             self._players,
-            _PlayerLines(self._axes, self._board.explorer, self._of_lengths, ("C7", "C4")),
+            _PlayerLines(self._axes, self._board.explorer, self._measure, ("C7", "C4")),
         )
         agent.label(AGENT)
         explorer.label(EXPLORER)
         self._players.append(explorer)
         # The agent lies over the explorer, and the averages over all dots.
-        self.moving = [explorer.dots, agent.dots, explorer.average, agent.average, self._cells]
+        self.moving = [explorer.dots, agent.dots, explorer.average, *self.moving[1:]]
         self._draw_legend()
 
+    def _add_success(self) -> None:
+        self._axes.set_position((0.07, 0.19, 0.37, 0.73))
+        self._coverage_axes.set_position((0.79, 0.19, 0.185, 0.73))
+        axes = self.figure.add_axes((0.52, 0.19, 0.195, 0.73), xlabel="episode", ylabel="the agent's success rate")
+        axes.xaxis.set_major_locator(MaxNLocator(3, integer=True, steps=[1, 2, 5]))
+        label_success(axes)
+        draw_target(axes, self._board.target_success)
+        self._success = _PlayerLines(axes, self._board.agent, "success", ("C0", "C1"))
+        self._success.dots.remove()
+        self._success_axes = axes
+        self.moving.append(self._success.average)
+
     def draw(self) -> None:
+        if self._board.has_success and self._success is None:
+            self._add_success()
         if self._board.explorer and len(self._players) == 1:
             self._add_explorer()
         for player in self._players:
@@ -186,6 +201,9 @@ class ReturnFigure(LiveFigure):
         margin = 0.03 * (ticks[-1] - ticks[0])
         self._axes.set_ylim(ticks[0] - margin, ticks[-1] + margin)
         self._axes.set_xlim(0, _round_up(max(len(self._board), WINDOW if self.has_window else 0)))
+        if self._success is not None:
+            self._success.catch_up()
+            self._success_axes.set_xlim(self._axes.get_xlim())
         coverage = self._coverage
         self._cells.set_data(*zip(*coverage.history, strict=True))
         self._coverage_axes.set(xlim=(0, _round_up(coverage.timesteps)), ylim=(0, 1.03 * _round_up(coverage.cells)))

@@ -17,7 +17,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.experiments.runs.agents import AgentSnapshot, reading
-from sb3_explore.experiments.runs.evaluation import evaluation_envs, play_in
+from sb3_explore.experiments.runs.evaluation import Successes, evaluation_envs, play_in
 from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested
 from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard
@@ -36,7 +36,7 @@ class Candidates:
     """Copies the agent every so often, and keeps the copies around which its own training episodes went best."""
 
     def __init__(self, folder: RunFolder, settings: Settings, board: Scoreboard) -> None:
-        self._folder, self._score, self._episodes = folder, board.score, board.agent
+        self._folder, self._scores, self._episodes = folder, board.scores, board.agent
         self._next_at = len(self._episodes) + _LEAST_REACH
         #: By the step at which each was copied.
         self.agents: dict[int, AgentSnapshot] = {}
@@ -60,8 +60,8 @@ class Candidates:
 
     def _merit(self, timesteps: int) -> tuple[float, int]:
         """Return a trimmed mean, which a rare jackpot does not move. A tie goes to the later copy."""
-        episodes = self._around(timesteps)
-        scores = sorted(map(self._score, self._episodes.returns[episodes], self._episodes.lengths[episodes]))
+        own, around = self._episodes, self._around(timesteps)
+        scores = sorted(self._scores(own.returns[around], own.lengths[around], own.successes[around]))
         trim = math.ceil(len(scores) / 20) if len(scores) > 2 else 0
         return fmean(scores[trim : len(scores) - trim]), timesteps
 
@@ -95,6 +95,7 @@ class _Player:
     agent: AgentSnapshot
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
+    successes: list[bool] = field(default_factory=list)
     steps: int = 0
 
 
@@ -130,6 +131,7 @@ class Judge:
                 "mean_return": fmean(player.returns),
                 "mean_length": fmean(player.lengths),
             }
+            | ({"success_rate": fmean(player.successes)} if self._board.has_success else {})
             for player in [self._last, *self._rivals]
             if player.returns
         ]
@@ -165,11 +167,13 @@ class Judge:
             for player in [self._last, *rivals][:: -1 if index % 2 else 1]:
                 model = models[player.timesteps]
                 model.set_random_seed(seed)  # its environment's too
-                returns, lengths = play_in(model, model.env, self._settings, 1, on_step=partial(self._count, player))
+                noted = Successes(partial(self._count, player))
+                returns, lengths = play_in(model, model.env, self._settings, 1, on_step=noted)
+                player.successes += map(bool, noted.said)
                 player.returns += returns.tolist()
                 player.lengths += lengths.tolist()
 
-    def _count(self, player: _Player, *_: Any) -> None:
+    def _count(self, player: _Player) -> None:
         raise_if_stop_requested()
         player.steps += 1
         if self._steps > LARGEST_SHARE * self._last.timesteps:
@@ -177,7 +181,7 @@ class Judge:
 
     def _leads(self, rival: _Player) -> list[float]:
         """Return by how much it beat the last agent, in each round that both have played."""
-        own, last = (map(self._board.score, player.returns, player.lengths) for player in (rival, self._last))
+        own, last = (self._board.scores(each.returns, each.lengths, each.successes) for each in (rival, self._last))
         return [first - second for first, second in zip(own, last, strict=False)]
 
 

@@ -23,6 +23,8 @@ from sb3_explore.experiments.environments import in_process, make_envs
 from sb3_explore.experiments.runs.agents import AgentSnapshot, reading
 from sb3_explore.experiments.runs.build import normalized, torch_threads
 from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested
+from sb3_explore.experiments.runs.scores import success_in
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.held import instance_in
 from sb3_explore.experiments.settings.making import make_bare_env
@@ -42,6 +44,7 @@ _LAST_FRAME_MILLISECONDS = 1_000
 class Evaluation(NamedTuple):
     returns: np.ndarray
     lengths: np.ndarray
+    successes: np.ndarray | None
     #: The agent that played, and in words how it chose its actions.
     file: Path
     acting: str
@@ -55,7 +58,8 @@ def evaluate(
     last: bool = False,
     video: str | os.PathLike[str] | None = None,
     env: Any = None,
-) -> tuple[np.ndarray, np.ndarray]:
+    return_successes: bool = False,
+) -> tuple[Any, ...]:
     """Play the best agent in a run folder, and return the environment's own return and the length of each episode.
 
     :param seed: of the episodes' starts, and of any sampled actions
@@ -64,8 +68,9 @@ def evaluate(
     :param last: play the last agent instead
     :param video: a GIF file, in which to show one more episode
     :param env: the task to play, in place of the run's. A run on an instance or a vector environment needs it.
+    :param return_successes: also return whether each episode succeeded, or None if the task's ``info`` never says
     """
-    return evaluate_run(run, episodes, seed, deterministic, last, video, env)[:2]
+    return evaluate_run(run, episodes, seed, deterministic, last, video, env)[: 3 if return_successes else 2]
 
 
 def evaluate_run(
@@ -92,8 +97,8 @@ def evaluate_run(
         play(model, _filmed(settings, film), 1, seed, deterministic)
         film.save()
     model.set_random_seed(derive_seed(seed, stream=1))  # for the sampled actions
-    returns, lengths = play(model, settings, episodes, seed, deterministic)
-    return Evaluation(returns, lengths, files.model, _describe_acting(model, settings, deterministic))
+    played = play_for_successes(model, settings, episodes, seed, deterministic)
+    return Evaluation(*played, files.model, _describe_acting(model, settings, deterministic))
 
 
 def _filmed(settings: Settings, film: "Film") -> Settings:
@@ -114,8 +119,38 @@ def _describe_acting(model: Any, settings: Settings, deterministic: bool) -> str
     return "acted greedily" if deterministic or settings.traits.deterministic else "sampled its actions"
 
 
-def play(
+class Successes:
+    """An ``on_step`` that notes whether each episode succeeded.
+
+    :param on_step: is called too
+    """
+
+    def __init__(self, on_step: Callable[[], None] = lambda: None) -> None:
+        self._on_step = on_step
+        self.said: list[bool | None] = []
+
+    def __call__(self, step: dict[str, Any], _globals: Any) -> None:
+        self._on_step()
+        if step["done"] and "episode" in step["info"]:
+            self.said.append(success_in(step["info"]))
+
+
+def play_for_successes(
     model: BaseAlgorithm, settings: Settings, episodes: int, seed: int, deterministic: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Like :func:`play`, with the successes if the task tells of any, or if they are the target."""
+    returns, lengths = play(model, settings, episodes, seed, deterministic, noted := Successes(raise_if_stop_requested))
+    is_known = settings.target_success is not None or any(said is not None for said in noted.said)
+    return returns, lengths, np.array(noted.said, dtype=bool) if is_known else None
+
+
+def play(
+    model: BaseAlgorithm,
+    settings: Settings,
+    episodes: int,
+    seed: int,
+    deterministic: bool,
+    on_step: Callable[..., None] | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Like :func:`evaluate`, for a model in memory. The episodes start from seeds that no training run uses."""
     longest = max((int(episode["l"]) for episode in model.ep_info_buffer or ()), default=0)
@@ -126,7 +161,7 @@ def play(
             sync_envs_normalization(trained, venv)
         venv.seed(derive_seed(seed, stream=1))
         venv = model._wrap_env(venv)  # which transposes pictures, as it did in training
-        return play_in(model, venv, settings, episodes, deterministic)
+        return play_in(model, venv, settings, episodes, deterministic, on_step)
 
 
 def evaluation_envs(settings: Settings, episodes: int, step_limit: int | None = None) -> VecEnv:

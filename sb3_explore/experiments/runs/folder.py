@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from sb3_explore.errors import UsageError
+from sb3_explore.experiments.output import as_cell
 from sb3_explore.experiments.runs.scores import AGENT, EXPLORER, PLAYERS, Scoreboard, make_board
 from sb3_explore.experiments.settings import Settings
 from sb3_explore.experiments.settings.held import PREFIX, Held, instance_in, is_vector
@@ -25,7 +26,9 @@ from sb3_explore.files import check_format_version, naming, replacing
 FORMAT_VERSION = 3
 _CANDIDATE = "checkpoint-agent-"
 _NUMBERS = ("episode", "return", "length", "timesteps")
-_PLAYER = "player"
+_PLAYER, _SUCCESS = "player", "success"
+#: What a cell of the column ``success`` may hold. A spreadsheet may have made words of the numbers.
+SUCCESSES = {"": None, "0": False, "1": True, "false": False, "true": True}
 
 
 class AgentFiles(NamedTuple):
@@ -174,18 +177,19 @@ class RunFolder:
             )
 
     def write_coverage(self, history: Sequence[tuple[int, int]]) -> None:
-        _write_pairs(self.coverage, ("timesteps", "coverage"), history)
+        write_numbers(self.coverage, ("timesteps", "coverage"), history)
 
     def read_coverage(self) -> list[tuple[int, int]]:
         """Return the steps and the cells visited by then, or nothing for a run from before coverage was logged."""
-        return _read_pairs(self.coverage, int)
+        return read_numbers(self.coverage, int)
 
-    def write_evaluation(self, returns: Sequence[float], lengths: Sequence[int]) -> None:
-        _write_pairs(self.evaluation, ("return", "length"), zip(returns, lengths, strict=True))
+    def write_evaluation(self, returns: Any, lengths: Any, successes: Any = None) -> None:
+        columns = [returns, lengths] if successes is None else [returns, lengths, map(int, successes)]
+        write_numbers(self.evaluation, ("return", "length", _SUCCESS)[: len(columns)], zip(*columns, strict=True))
 
-    def read_evaluation(self) -> list[tuple[float, float]]:
-        """Return the return and the length of each episode that a comparison had the best agent play."""
-        return _read_pairs(self.evaluation, float)
+    def read_evaluation(self) -> list[tuple[float, ...]]:
+        """Return the return, the length and any success of each episode that a comparison had the best agent play."""
+        return read_numbers(self.evaluation, float)
 
     def read_episodes(self) -> Scoreboard:
         config = self.read_config()
@@ -202,7 +206,8 @@ class RunFolder:
                 f"{','.join(_NUMBERS)}, not {','.join(header)[:80]!r}."
             )
         for row in rows:
-            player = dict(zip(header, row, strict=False)).get(_PLAYER, "") if _PLAYER in header else AGENT
+            cells = dict(zip(header, row, strict=False))
+            player, success = cells.get(_PLAYER, "") if _PLAYER in header else AGENT, cells.get(_SUCCESS, "")
             try:
                 episode, episode_return, length, timesteps = (float(row[header.index(name)]) for name in _NUMBERS)
                 if episode != len(board) + 1 or any(row[len(header) :]) or not math.isfinite(episode_return):
@@ -218,23 +223,34 @@ class RunFolder:
                     f"Line {reader.line_num} of {self.episodes} should name {AGENT} or {EXPLORER} as its player, "
                     f"not {player!r}."
                 )
-            board.add(*numbers, player)
+            if success not in SUCCESSES:
+                raise UsageError(
+                    f"Line {reader.line_num} of {self.episodes} has {success!r} as its success, not 0 or 1."
+                )
+            board.add(*numbers, player, SUCCESSES[success])
         return board
 
 
-def _write_pairs(path: Path, header: tuple[str, str], rows: Iterable[tuple[float, float]]) -> None:
+def _as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode(errors="replace")
+
+
+def write_numbers(path: Path, header: Sequence[str], rows: Iterable[Sequence[float]]) -> None:
     with replacing(path) as draft:
-        draft.write_bytes("".join(f"{first},{second}\n" for first, second in [header, *rows]).encode())
+        draft.write_bytes(_as_csv([header, *rows]))
 
 
-def _read_pairs(path: Path, kind: type) -> list[Any]:
+def read_numbers(path: Path, kind: type) -> list[Any]:
     if not path.exists():
         return []
-    _, *rows = [row for row in csv.reader(io.StringIO(read_text(path))) if any(row)] or [[]]
+    header, *rows = [row for row in csv.reader(io.StringIO(read_text(path))) if any(row)] or [[]]
     try:
-        return [(kind(first), kind(second)) for first, second in rows]
+        return [tuple(kind(cell) for cell, _ in zip(row, header, strict=True)) for row in rows]
     except ValueError as error:
-        raise UsageError(f"{path} is damaged: each row should hold two {'whole ' * (kind is int)}numbers.") from error
+        count = f"{len(header)} {'whole ' * (kind is int)}"
+        raise UsageError(f"{path} is damaged: each row should hold {count}numbers.") from error
 
 
 class EpisodeWriter:
@@ -243,23 +259,27 @@ class EpisodeWriter:
     def __init__(self, path: Path, board: Scoreboard) -> None:
         self._path, self._board = path, board
         self._rows = self._bytes = 0
+        self._header: list[str] = []
 
     def catch_up(self) -> None:
         board = self._board
         if self._bytes and self._rows == len(board):
             return
-        new = board.episodes[self._rows :]
-        data = "".join(
-            f"{number},{total_reward!r},{length},{timesteps},{player}\n"
-            for number, (total_reward, length, timesteps, player) in enumerate(new, start=self._rows + 1)
-        ).encode()
-        if self._bytes:
-            self._append(data)
-        else:
-            data = f"{','.join(_NUMBERS)},{_PLAYER}\n".encode() + data
+        header = [*_NUMBERS, _PLAYER, *[_SUCCESS] * board.has_success, *(f"info.{key}" for key in board.info_keys)]
+        if header == self._header:
+            self._append(data := _as_csv(self._rows_from(self._rows)))
+            self._bytes += len(data)
+        else:  # a column appears with its first value
             with replacing(self._path) as draft:
-                draft.write_bytes(data)
-        self._rows, self._bytes = len(board), self._bytes + len(data)
+                size = draft.write_bytes(_as_csv([header, *self._rows_from(0)]))
+            self._header, self._bytes = header, size
+        self._rows = len(board)
+
+    def _rows_from(self, first: int) -> Iterator[list[Any]]:
+        board = self._board
+        for number, episode in enumerate(board.episodes[first:], start=first + 1):
+            success = [int(bool(episode.success))] * board.has_success
+            yield [number, *episode[:4], *success, *(as_cell((episode.info or {}).get(key)) for key in board.info_keys)]
 
     def _append(self, data: bytes) -> None:
         with naming(self._path):

@@ -122,7 +122,7 @@ class _CountEpisodes(BaseCallback):
         self._settings, self._board = settings, board
 
     def _on_step(self) -> bool:
-        for episode in ended_episodes(self.locals, self.num_timesteps):
+        for episode in ended_episodes(self.locals, self.num_timesteps, self._settings.info_keywords or ()):
             self._board.add(*episode)
             # At once, since other environments may have ended on this same step.
             if is_finished(self._settings, self._board, 0):

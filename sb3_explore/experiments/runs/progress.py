@@ -49,7 +49,8 @@ class Progress(BaseCallback):
         agent = self._board.agent
         if (mean_return := agent.mean_return) is not None:
             length = "" if self._board.target_length is None else f", length {agent.mean_length:.1f}"
-            self._bar.set_postfix_str(f"running average {format_number(mean_return)}{length}", refresh=False)
+            success = "" if (rate := self._board.success_rate) is None else f", success {rate:.0%}"
+            self._bar.set_postfix_str(f"running average {format_number(mean_return)}{length}{success}", refresh=False)
         self._bar.update(self._spent() - self._bar.n)
 
     def close(self) -> None:

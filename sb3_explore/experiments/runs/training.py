@@ -116,7 +116,9 @@ def train(
 
 def check_target(settings: Settings) -> None:
     if settings.stop_when_solved and not settings.has_target:
-        raise UsageError(f"{settings.env} has no reward threshold, so --stop-when-solved needs --target-return.")
+        raise UsageError(
+            f"{settings.env} has no reward threshold, so --stop-when-solved needs --target-return or --target-success."
+        )
 
 
 def check_same_run(folder: RunFolder, config: Table, free_to_change: Container[str]) -> Table:
@@ -246,6 +248,8 @@ class _Keeper(BaseCallback):
             "explorer_share": board.explorer_share,
             "best_running_average": board.best_return,
             "best_running_length": board.best_length,
+            "success_rate": board.success_rate,
+            "best_success_rate": board.best_success,
             "solved_at_episode": board.solved_at,
             "score": score,
             "coverage": self._counter.count_cells().cells or None,  # a run from before it was logged counted nothing

@@ -38,11 +38,12 @@ from sb3_explore.lookup import is_import_path, named_keywords
 
 DEFAULT_TIMESTEPS = 100_000
 BUDGETS = ("episodes", "timesteps")
+TARGETS = ("target_return", "target_length", "target_success")
 #: These say when a run may stop, where it runs and how it is shown, not what it learns.
-NOT_OF_LEARNING = ("stop_when_solved", "env_dir", "threads", "device", "live", "verbose")
+NOT_OF_LEARNING = ("stop_when_solved", "env_dir", "threads", "device", "live", "verbose", "info_keywords")
 
-# Each pair is a choice: giving one of them drops the other from the layers beneath.
-_EITHER_OR = (BUDGETS, ("target_return", "target_length"))
+# Each group is a choice: giving one of them drops the others from the layers beneath.
+_EITHER_OR = (BUDGETS, TARGETS)
 _NEEDS_SWITCH = {"prior_scale": "deep_exploration", "sde_sample_freq": "use_sde", "use_sde_at_warmup": "use_sde"}
 _SET_BY_THE_RUN = ("policy", "env", "seed", "bonus", "_init_setup_model")
 #: The settings that name an experiment.
@@ -62,6 +63,7 @@ class Settings:
     timesteps: int | None = None
     target_return: float | None = None
     target_length: float | None = None
+    target_success: float | None = None
     target_window: int = 100
     target_share: float | None = None
     stop_when_solved: bool = False
@@ -75,6 +77,7 @@ class Settings:
     figure: str | None = None
     figure_dimensions: list[int] | None = None
     live: bool = True
+    info_keywords: list[str] | None = None
     bonus_coef: Any = "auto"
     reward_coef: float = 1.0
     wrappers: list[Any] = field(default_factory=list)
@@ -96,9 +99,9 @@ class Settings:
         preset, chosen = find_preset(env, exploration, given)
         table: Table = {}
         for layer in (preset, *layers, chosen | of_the_task):
-            for pair in _EITHER_OR:
-                if any(key in layer for key in pair):
-                    table = without(table, pair)
+            for group in _EITHER_OR:
+                if any(key in layer for key in group):
+                    table = without(table, group)
             table = merge(without(table, [name for name in SCHEDULES if _is_whole_schedule(layer.get(name))]), layer)
         table.pop("preset", None)
 
@@ -108,16 +111,16 @@ class Settings:
         settings = cls(**values, algorithm_kwargs=table)
         if settings.episodes is None and settings.timesteps is None:
             settings.timesteps = DEFAULT_TIMESTEPS
-        if not {"target_return", "target_length"} & values.keys():
+        if not values.keys() & TARGETS:
             settings.target_return = reward_threshold(env)
         if preset:  # a stored run has none, and opens whatever it recorded
             settings._refuse_unused(given)
         return settings
 
     def __post_init__(self) -> None:
-        for first, second in _EITHER_OR:
-            if getattr(self, first) is not None and getattr(self, second) is not None:
-                raise UsageError(f"Set {first} or {second}, not both.")
+        for group in _EITHER_OR:
+            if len(chosen := [name for name in group if getattr(self, name) is not None]) > 1:
+                raise UsageError(f"Set {chosen[0]} or {chosen[1]}, not both.")
         known = _algorithm_parameters(self.algorithm)
         for name in self.algorithm_kwargs:
             if name not in known:
@@ -182,7 +185,7 @@ class Settings:
 
     @property
     def has_target(self) -> bool:
-        return self.target_return is not None or self.target_length is not None
+        return any(getattr(self, name) is not None for name in TARGETS)
 
     @property
     def name(self) -> str:

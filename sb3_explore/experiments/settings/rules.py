@@ -164,6 +164,13 @@ def _file_name(name: str, value: Any) -> str:
     return str(value)
 
 
+def _keys(name: str, value: Any) -> list[str]:
+    keys = [value] if isinstance(value, str) else value
+    if not (isinstance(keys, list | tuple) and all(isinstance(key, str) for key in keys)):
+        raise UsageError(f'{name} must be a list of keys, such as ["distance"], not {value!r}.')
+    return list(keys)
+
+
 def _wrappers(name: str, value: Any) -> list[Any]:
     if not isinstance(value, list):
         raise UsageError(f"{name} must be a list, not {value!r}.")
@@ -189,6 +196,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("init", "env_dir"), _absolute_folder),
     **dict.fromkeys(("wrappers", "vec_wrappers"), _wrappers),
     "target_window": _count(high=10_000),
+    "target_success": partial(check_number, low=0, high=1, above=True),
+    "info_keywords": _keys,
     "target_share": partial(check_number, low=0, high=1),
     # The algorithm.
     **dict.fromkeys(SCHEDULES, _number_or_schedule),
