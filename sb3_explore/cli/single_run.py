@@ -61,6 +61,8 @@ def run_train(args: argparse.Namespace) -> None:
     say(_best_agent(settings, summary), sys.stdout)
     files = sorted(file.name for file in out.iterdir() if not file.name.startswith("."))
     say(f"Files in {out}: {', '.join(files)}", sys.stdout)
+    if (report := RunFolder(out).report).exists():
+        say(f"\n{report.read_text('utf-8').rstrip()}", sys.stdout)
 
 
 def new_folder(stem: str) -> Path:

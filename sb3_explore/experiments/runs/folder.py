@@ -79,6 +79,8 @@ class RunFolder:
         self.episodes = self.path / "episodes.csv"
         self.coverage = self.path / "coverage.csv"
         self.summary = self.path / "summary.json"
+        self.report = self.path / "report.txt"
+        self.next_settings = self.path / "next.toml"
         self.evaluation = self.path / "evaluation.csv"
         self.model = self.path / "model.zip"
         self.last = AgentFiles(self.model, self.path / "vecnormalize.pkl")
@@ -107,7 +109,7 @@ class RunFolder:
 
         A run that fails with nothing to keep gives it back, so that the corrected command does not find it taken.
         """
-        logs = [self.episodes, self.coverage, self.summary]
+        logs = [self.episodes, self.coverage, self.summary, self.report, self.next_settings]
         files = [self.config, self.task, *logs, *self.last, *self.best, self.checkpoint, *figures]
         with self.locked():
             with _refusing_a_bad_path(self.path):

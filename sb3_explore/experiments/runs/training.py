@@ -28,6 +28,7 @@ from sb3_explore.experiments.runs.checkpoint import (
     save_checkpoint,
 )
 from sb3_explore.experiments.runs.coverage import VisitsCallback
+from sb3_explore.experiments.runs.explaining import write_report
 from sb3_explore.experiments.runs.folder import EpisodeWriter, RunFolder
 from sb3_explore.experiments.runs.interrupts import Interrupted, deferring_signals, raise_if_stop_requested
 from sb3_explore.experiments.runs.learning import Learner, is_finished, require_sound
@@ -100,7 +101,8 @@ def train(
                 figures.save()
             else:
                 keeper.note_budget(stored, config)
-                folder.evaluation.unlink(missing_ok=True)  # a comparison's, of the agent as it was
+                for file in folder.evaluation, folder.report:  # they are about the agent as it was
+                    file.unlink(missing_ok=True)
                 folder.write_config(config)
                 keeper.learn(figures, Progress(settings, board, progress_bar, on_progress))
             keeper.save(is_last=True, is_whole=True)
@@ -111,6 +113,8 @@ def train(
             raise
         keeper.keep_best()
         folder.remove_candidates()
+        with warning_on_failure("Saving", OSError):
+            write_report(folder, settings, board, learner.model.num_timesteps, folder.read_coverage())
         return folder.read_summary()
 
 
