@@ -40,7 +40,7 @@ SECTIONS = {
     "Getting started": ["tutorial", "first-try", "choosing"],
     "Algorithms": ["two-policies", "ppo", "dqn", "sac", "masks", "attaching", "tabular"],
     "Bonuses": ["bonuses", "scale", "spaces", "pictures", "writing-a-bonus"],
-    "Experiments": ["command-line", "comparing", "tuning", "saving", "deploying", "tasks"],
+    "Experiments": ["command-line", "monitoring", "comparing", "tuning", "saving", "deploying", "tasks"],
     "Results": ["results", "hard-tasks", "regret", "speed"],
     "API reference": ["api", "api/algorithms", "api/bonuses", "api/environments", "api/experiments", "api/tabular"],
     "Project": ["../CHANGELOG", "../CONTRIBUTING", "internals"],

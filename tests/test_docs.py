@@ -40,7 +40,7 @@ def commands(text):
 @pytest.mark.slow
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch):
-    if page.name == "deploying.md":
+    if page.name in ("deploying.md", "your-own-task.md"):
         pytest.importorskip("onnxscript")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -5,7 +5,13 @@ import shlex
 import sys
 from pathlib import Path
 
-from sb3_explore.cli.options import add_settings_arguments, settings_layers, whole_number
+from sb3_explore.cli.options import (
+    MONITORING,
+    add_monitoring_arguments,
+    add_settings_arguments,
+    settings_layers,
+    whole_number,
+)
 from sb3_explore.errors import UsageError, unknown, without_passwords
 from sb3_explore.experiments.output import say
 
@@ -16,6 +22,7 @@ _OF_THE_STUDY = ("trials", "workers", "study_name", "finalists", "finalist_seeds
 
 def add_compare_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings_arguments(parser, several=True)
+    add_monitoring_arguments(parser)
     parser.add_argument("--seeds", type=whole_number, metavar="N", help="how many for each bonus (default: 5)")
     parser.add_argument("--seed", type=whole_number, metavar="N", help="the first of them (default: 0)")
     parser.add_argument("--stop-when-solved", action="store_true", default=None, help="stop each run at the target")
@@ -31,7 +38,7 @@ def add_compare_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_compare(args: argparse.Namespace) -> int:
     """Compare bonuses over several seeds, in a table and a figure. The same command finishes what is missing."""
-    layers = settings_layers(args, "seed", "stop_when_solved", "seeds", "workers", "evaluate")
+    layers = settings_layers(args, "seed", "stop_when_solved", "seeds", "workers", "evaluate", *MONITORING)
     # A settings file may hold these too.
     options = {key: layer.pop(key) for layer in layers for key in ("seeds", "workers", "evaluate") if key in layer}
     from sb3_explore.experiments.comparing.jobs import ERROR

@@ -7,6 +7,9 @@ from typing import Any
 from sb3_explore.errors import check_integer
 from sb3_explore.experiments.algorithms import ALGORITHMS
 
+#: The settings that :func:`add_monitoring_arguments` gives flags.
+MONITORING = ("eval_freq", "eval_episodes", "tensorboard_log", "callbacks")
+
 
 def whole_number(text: str) -> int:
     """Read a count such as 100, 1_000 or 1e6."""
@@ -42,6 +45,15 @@ def add_settings_arguments(parser: argparse.ArgumentParser, several: bool = Fals
     parser.add_argument("--config", metavar="FILE", help="a TOML settings file; it overrides the preset")
     parser.add_argument(
         "--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help="a setting; it overrides the file"
+    )
+
+
+def add_monitoring_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--eval-freq", type=whole_number, metavar="N", help="evaluate the agent after every N steps")
+    parser.add_argument("--eval-episodes", type=whole_number, metavar="N", help="for N episodes (default: 10)")
+    parser.add_argument("--tensorboard-log", metavar="DIR", help="write TensorBoard's logs there")
+    parser.add_argument(
+        "--callbacks", "--callback", action="extend", nargs="+", metavar="PATH", help="import paths of SB3 callbacks"
     )
 
 

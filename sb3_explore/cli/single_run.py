@@ -7,13 +7,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from sb3_explore.cli.options import add_run_arguments, add_settings_arguments, settings_layers, whole_number
+from sb3_explore.cli.options import (
+    MONITORING,
+    add_monitoring_arguments,
+    add_run_arguments,
+    add_settings_arguments,
+    settings_layers,
+    whole_number,
+)
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.output import format_number, say
 
 
 def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings_arguments(parser)
+    add_monitoring_arguments(parser)
     parser.add_argument("--seed", type=whole_number, metavar="N", help="the same seed gives the same run (default: 0)")
     parser.add_argument("--stop-when-solved", action="store_true", default=None, help="stop at the target")
     parser.add_argument("--figure", metavar="NAME", help="save the figures as NAME-return.png and NAME-bonus.png")
@@ -24,7 +32,7 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_train(args: argparse.Namespace) -> None:
     """Train an agent, and write its run folder. With no flags: DQN with RND on MountainCar, until it is solved."""
-    layers = settings_layers(args, "seed", "stop_when_solved", "figure", "init")
+    layers = settings_layers(args, "seed", "stop_when_solved", "figure", "init", *MONITORING)
     if args.resume and args.out is None:
         raise UsageError("--resume needs --out, to say which run goes on.")
     from sb3_explore.experiments import Settings, train

@@ -19,7 +19,7 @@ from sb3_explore.experiments.settings.tables import Table, flatten, without
 Run: TypeAlias = RunFolder | PackedRun
 
 # Runs that differ only in these are seeds of one experiment.
-_NOT_THE_EXPERIMENT = (*NOT_OF_LEARNING, "seed", "figure", "figure_dimensions", "tensorboard_log")
+_NOT_THE_EXPERIMENT = (*NOT_OF_LEARNING, "seed", "figure", "figure_dimensions")
 
 
 def plot_runs(paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) -> list[Curves]:

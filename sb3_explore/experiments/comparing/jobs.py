@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import pickle
 import sys
 import threading
 import time
@@ -69,7 +70,8 @@ def run_job(job: Job, on_progress: Callable[[float], None]) -> Failure | None:
                 check_goes_on(folder, Settings.resolve(job.config))
         for budget in (*job.earlier_budgets, {}):
             if not is_trained(folder, settings := Settings.resolve(job.config, budget)):
-                train(settings, job.path, folder.config.exists(), figure_freq=sys.maxsize, on_progress=on_progress)
+                resume, callbacks = folder.config.exists(), pickle.loads(job.callbacks)
+                train(settings, job.path, resume, figure_freq=sys.maxsize, on_progress=on_progress, callbacks=callbacks)
         if job.evaluate and len(folder.read_evaluation()) != job.evaluate:
             played = evaluate(job.path, job.evaluate, job.config["seed"], env=job.config["env"], return_successes=True)
             folder.write_evaluation(*played)

@@ -13,9 +13,11 @@ from sb3_explore.bonuses.names import BONUSES
 from sb3_explore.errors import UsageError
 from sb3_explore.experience.recorder import original_space
 from sb3_explore.experiments.algorithms import ALGORITHMS
+from sb3_explore.experiments.runs.callbacks import pickled
 from sb3_explore.experiments.runs.coverage import VisitMap
 from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.runs.learning import Learner
+from sb3_explore.experiments.runs.monitoring import check_evaluation
 from sb3_explore.experiments.runs.training import check_same_run, check_target
 from sb3_explore.experiments.settings import (
     BUDGETS,
@@ -43,12 +45,14 @@ class Job(NamedTuple):
 
     :param evaluate: how many episodes its best agent plays afterwards
     :param earlier_budgets: it trains to each of these first, as the runs that it is compared with did
+    :param callbacks: pickled, beside those that ``config`` names
     """
 
     config: Table
     path: Path
     evaluate: int = 0
     earlier_budgets: Sequence[Table] = ()
+    callbacks: bytes = pickled(None)
 
 
 @dataclass
@@ -70,6 +74,7 @@ class Experiment:
         """Raise now what every seed would raise."""
         check_target(self.settings)
         with Learner(self.settings) as learner:
+            check_evaluation(self.settings)
             VisitMap(original_space(learner.env), self.settings.figure_dimensions)
 
 

@@ -24,6 +24,7 @@ from sb3_explore.experiments.comparing.results import Comparison, RunResult, sco
 from sb3_explore.experiments.figures.bands import Curves, save_curves
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.processes import MAX_WORKERS
+from sb3_explore.experiments.runs.callbacks import as_list, check_callbacks, pickled
 from sb3_explore.experiments.runs.folder import locked
 from sb3_explore.experiments.runs.interrupts import deferring_signals
 from sb3_explore.experiments.runs.progress import RunsBar
@@ -44,6 +45,7 @@ def compare(
     scheduler: str | None = None,
     progress_bar: bool = False,
     evaluate: int = 0,
+    callbacks: Any = None,
     **settings: Any,
 ) -> Comparison:
     """Train each combination of task, algorithm and bonus on several seeds, and write results.csv and curves.png.
@@ -59,20 +61,23 @@ def compare(
     :param scheduler: the address of a ``dask.distributed`` cluster, which runs everything in place of ``workers``
     :param evaluate: how many fresh episodes each run's best agent is judged by. With 0, it is as many as the stored
         runs were judged by, or else 20.
+    :param callbacks: as ``train`` takes them. Each run gets a copy of its own.
     :param settings: more settings. ``env``, ``algorithm`` and ``exploration`` may be lists.
     """
     seeds, workers = check_integer("seeds", seeds, 1, MAX_SEEDS), check_integer("workers", workers, 1, MAX_WORKERS)
     if scheduler is not None and workers > 1:
         raise UsageError("Give --workers or --scheduler, not both. A cluster has its own workers.")
     folder, evaluate = Path(out), check_integer("evaluate", evaluate, 0)
-    experiments = plan([*layers, settings], seeds, folder)
+    experiments, copies = plan([*layers, settings], seeds, folder), pickled(callbacks)
+    for experiment in experiments:  # a mistake must not wait for each run to meet it
+        check_callbacks([*as_list(experiment.settings.callbacks), *as_list(callbacks)])
     if workers > 1 or scheduler is not None:
         pickle.dumps([experiment.settings.env for experiment in experiments])  # a task that cannot travel says so now
     with deferring_signals(), locked(folder), ExitStack() as stack:
         _check_folder(folder)
         played = (len(run.read_evaluation()) for experiment in experiments for run in experiment.stored_runs())
         evaluate = evaluate or max(played, default=0) or EVALUATION_EPISODES
-        jobs = _missing_jobs(experiments, evaluate)
+        jobs = [job._replace(callbacks=copies) for job in _missing_jobs(experiments, evaluate)]
         client = stack.enter_context(connect_to_cluster(scheduler)) if scheduler is not None and jobs else None
         recall_runs(folder)
         remove_drafts(folder)

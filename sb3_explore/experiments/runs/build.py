@@ -78,14 +78,13 @@ def make_model(settings: Settings) -> BaseAlgorithm:
     if kwargs.get("action_noise") is not None:
         shape = venv.action_space.shape or ()
         kwargs["action_noise"] = NormalActionNoise(np.zeros(shape), np.full(shape, kwargs["action_noise"]))
-    if kwargs.get("tensorboard_log"):
-        import_object("tensorboard")
     if settings.traits.takes_bonus:
         kwargs |= bonus_keywords(settings)
     elif settings.traits.on_policy and not (kwargs.get("policy_kwargs") or {}).get("squash_output"):
         policy = with_scaled_actions(policy, venv.action_space)
     if kwargs.get("replay_buffer_class") is HerReplayBuffer:
         kwargs["replay_buffer_class"] = EarlyHerReplayBuffer
+    kwargs |= logging_keywords(settings)
     kwargs["device"] = device(settings, space)
     with refusing_bad_settings(settings):
         if settings.normalize:
@@ -93,6 +92,13 @@ def make_model(settings: Settings) -> BaseAlgorithm:
         with torch_threads(settings, venv):  # orthogonal weights round differently on other thread counts
             # SB3 seeds environment i with seed + i, so runs with neighbouring seeds would share streams.
             return cls(policy, venv, seed=derive_seed(settings.seed, stream=0), **kwargs)
+
+
+def logging_keywords(settings: Settings) -> Table:
+    own = to_python({key: settings.algorithm_kwargs.get(key) for key in ("tensorboard_log", "verbose")})
+    if own["tensorboard_log"]:
+        import_object("tensorboard")
+    return own | {"verbose": own["verbose"] or 0}
 
 
 @contextmanager

@@ -82,6 +82,7 @@ class RunFolder:
         self.report = self.path / "report.txt"
         self.next_settings = self.path / "next.toml"
         self.evaluation = self.path / "evaluation.csv"
+        self.periodic_evaluation = self.path / "periodic_evaluation.csv"
         self.model = self.path / "model.zip"
         self.last = AgentFiles(self.model, self.path / "vecnormalize.pkl")
         self.best = AgentFiles(self.path / "best_model.zip", self.path / "best_vecnormalize.pkl")
@@ -109,7 +110,7 @@ class RunFolder:
 
         A run that fails with nothing to keep gives it back, so that the corrected command does not find it taken.
         """
-        logs = [self.episodes, self.coverage, self.summary, self.report, self.next_settings]
+        logs = [self.episodes, self.coverage, self.periodic_evaluation, self.summary, self.report, self.next_settings]
         files = [self.config, self.task, *logs, *self.last, *self.best, self.checkpoint, *figures]
         with self.locked():
             with _refusing_a_bad_path(self.path):

@@ -15,6 +15,7 @@ from sb3_explore.experience.patches import replacing_progress
 from sb3_explore.experiments.runs.agents import start_from
 from sb3_explore.experiments.runs.build import (
     bonus_keywords,
+    logging_keywords,
     make_bonus_callback,
     make_model,
     refusing_bad_settings,
@@ -61,6 +62,8 @@ class Learner:
             self._bonus_callback = make_bonus_callback(settings)
             if self._bonus_callback is not None:
                 self._bonus_callback.connect(self.model)
+            if model is not None:
+                vars(model).update(logging_keywords(settings))
             if model is not None and settings.algorithm == "SAC":  # which may have had these in a callback
                 vars(model).update(without(bonus_keywords(settings), ("bonus", "bonus_kwargs")))
             if model is None and settings.init is not None:
@@ -101,7 +104,7 @@ class Learner:
                 model.learn(
                     (settings.timesteps or MAX_COUNT) - model.num_timesteps,
                     callback=[_CountEpisodes(settings, board), *filter(None, [her, self._bonus_callback, *callbacks])],
-                    tb_log_name=settings.algorithm,
+                    tb_log_name=f"{settings.name}-seed{settings.seed}",
                     reset_num_timesteps=model.num_timesteps == 0,
                     **kwargs,
                 )

@@ -20,6 +20,7 @@ from sb3_explore.experiments.figures.drawing import FigureCallback
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.runs.agents import AgentSnapshot
 from sb3_explore.experiments.runs.best import Candidates, Judge
+from sb3_explore.experiments.runs.callbacks import as_list, make_callbacks
 from sb3_explore.experiments.runs.checkpoint import (
     CheckpointSchedule,
     ReplayParts,
@@ -32,6 +33,7 @@ from sb3_explore.experiments.runs.explaining import write_report
 from sb3_explore.experiments.runs.folder import EpisodeWriter, RunFolder
 from sb3_explore.experiments.runs.interrupts import Interrupted, deferring_signals, raise_if_stop_requested
 from sb3_explore.experiments.runs.learning import Learner, is_finished, require_sound
+from sb3_explore.experiments.runs.monitoring import PeriodicEvaluation, RunLog, check_evaluation
 from sb3_explore.experiments.runs.progress import Progress
 from sb3_explore.experiments.runs.scores import Scoreboard, make_board, mountain_car_score
 from sb3_explore.experiments.settings import BUDGETS, NOT_OF_LEARNING, Settings, with_defaults
@@ -51,6 +53,7 @@ def train(
     progress_bar: bool = False,
     figure_freq: int | None = None,
     on_progress: Callable[[float], None] | None = None,
+    callbacks: Any = None,
 ) -> dict[str, Any]:
     """Run ``settings`` into the folder ``out``, and return its summary.
 
@@ -60,6 +63,7 @@ def train(
     :param figure_freq: save the figures every so many episodes, and at the end. If left out, that is every 100, or
         more seldom where drawing would slow the run.
     :param on_progress: is called a few times a second, with the share of the budget that is spent
+    :param callbacks: one SB3 callback or a list, as objects or import paths, beside those of the setting ``callbacks``
     """
     folder = RunFolder(out)
     check_target(settings)
@@ -87,6 +91,8 @@ def train(
                 raise UsageError(f"{folder.checkpoint} is missing, and starting again would overwrite the results.")
         # Whatever can be refused is refused before the folder is touched.
         learner = stack.enter_context(Learner(settings, model))
+        check_evaluation(settings)
+        own = make_callbacks([*as_list(settings.callbacks), *as_list(callbacks)])
         counter.init_callback(learner.model)
         figures.init_callback(learner.model)
         if visits is not None:
@@ -104,7 +110,7 @@ def train(
                 for file in folder.evaluation, folder.report:  # they are about the agent as it was
                     file.unlink(missing_ok=True)
                 folder.write_config(config)
-                keeper.learn(figures, Progress(settings, board, progress_bar, on_progress))
+                keeper.learn(figures, Progress(settings, board, progress_bar, on_progress), own)
             keeper.save(is_last=True, is_whole=True)
         except FloatingPointError as error:
             if _has_spoilt_the_agent(error):
@@ -160,12 +166,17 @@ class _Keeper(BaseCallback):
         if before != after and self.model.num_timesteps:
             self._earlier_budgets.append(before)
 
-    def learn(self, figures: FigureCallback, progress: Progress) -> None:
-        """Train, and save what is sound if that does not come to its end."""
+    def learn(self, figures: FigureCallback, progress: Progress, own: list[BaseCallback]) -> None:
+        """Train, and save what is sound if that does not come to its end.
+
+        :param own: the user's callbacks
+        """
+        evaluation = PeriodicEvaluation(self._folder, self._learner.settings, self._snapshot)
+        callbacks = [self._counter, self, figures, progress, RunLog(self._board, self._counter), evaluation, *own]
         started_at = self.model.num_timesteps
         with closing(progress), closing(self._counter), closing(figures):
             try:
-                self._learner.learn(self._board, [self._counter, self, figures, progress])
+                self._learner.learn(self._board, callbacks)
             except Interrupted:
                 self.save(is_last=True)
                 raise

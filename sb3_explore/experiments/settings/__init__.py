@@ -39,8 +39,9 @@ from sb3_explore.lookup import is_import_path, named_keywords
 DEFAULT_TIMESTEPS = 100_000
 BUDGETS = ("episodes", "timesteps")
 TARGETS = ("target_return", "target_length", "target_success")
+_OF_LOGGING = ("live", "verbose", "tensorboard_log", "info_keywords", "callbacks", "eval_freq", "eval_episodes")
 #: These say when a run may stop, where it runs and how it is shown, not what it learns.
-NOT_OF_LEARNING = ("stop_when_solved", "env_dir", "threads", "device", "live", "verbose", "info_keywords")
+NOT_OF_LEARNING = ("stop_when_solved", "env_dir", "threads", "device", *_OF_LOGGING)
 
 # Each group is a choice: giving one of them drops the others from the layers beneath.
 _EITHER_OR = (BUDGETS, TARGETS)
@@ -78,6 +79,9 @@ class Settings:
     figure_dimensions: list[int] | None = None
     live: bool = True
     info_keywords: list[str] | None = None
+    callbacks: list[Any] | None = None
+    eval_freq: int | None = None
+    eval_episodes: int | None = None
     bonus_coef: Any = "auto"
     reward_coef: float = 1.0
     wrappers: list[Any] = field(default_factory=list)
@@ -142,6 +146,8 @@ class Settings:
         for name, switch in _NEEDS_SWITCH.items():
             if given.get(name) not in (None, False, -1) and not own.get(switch):
                 raise UsageError(f"{name} does nothing without {switch}. Set that too, or leave {name} out.")
+        if self.eval_episodes and not self.eval_freq:
+            raise UsageError("eval_episodes does nothing without eval_freq. Set that too, or leave eval_episodes out.")
         if given.get("n_steps", 1) != 1 and not is_none(own.get("replay_buffer_class")):
             raise UsageError("SB3 ignores n_steps when it is given a replay_buffer_class. Leave one of them out.")
 

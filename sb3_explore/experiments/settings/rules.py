@@ -188,7 +188,7 @@ def _wrapper(name: str, value: Any) -> Any:
 RULES: dict[str, Rule] = {
     # The run.
     "seed": _count(0, 2**63 - 1),
-    **dict.fromkeys(("episodes", "timesteps"), _count()),
+    **dict.fromkeys(("episodes", "timesteps", "eval_freq", "eval_episodes"), _count()),
     **dict.fromkeys(("target_return", "target_length"), check_number),
     **dict.fromkeys(("n_envs", "frame_stack", "threads"), _count(high=1_024)),
     "vec_env": lambda name, value: choose(name, value, ("dummy", "subprocess", "envpool")),
@@ -198,6 +198,8 @@ RULES: dict[str, Rule] = {
     "target_window": _count(high=10_000),
     "target_success": partial(check_number, low=0, high=1, above=True),
     "info_keywords": _keys,
+    # They are not imported here, since evaluating or exporting a run does not need them.
+    "callbacks": lambda _, value: list(value) if isinstance(value, list | tuple) else [value],
     "target_share": partial(check_number, low=0, high=1),
     # The algorithm.
     **dict.fromkeys(SCHEDULES, _number_or_schedule),
