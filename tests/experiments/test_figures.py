@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import BonusCallback, BonusDQN, BonusWrapper, CountBonus, FigureCallback, Transitions, UsageError
 from sb3_explore.experiments.comparing.curves import find_runs, group_runs, plot_runs
-from sb3_explore.experiments.figures.live import LiveFigure, ReturnFigure
+from sb3_explore.experiments.figures.live import HeatmapFigure, LiveFigure, ReturnFigure
 from sb3_explore.experiments.runs.coverage import Coverage, VisitMap
 from sb3_explore.experiments.runs.folder import RunFolder
 from sb3_explore.experiments.runs.scores import Scoreboard
@@ -42,6 +42,29 @@ def test_visits_and_bonus_land_in_the_cell_of_their_position_and_velocity():
     swapped = VisitMap(space, dimensions=(1, 0))
     swapped.add(batch)
     np.testing.assert_array_equal(swapped.scores(bonus), scores.T)
+
+
+def test_a_dicts_dimensions_are_named_by_their_keys():
+    space = spaces.Dict(at=spaces.Box(0, 4, (2,)), loaded=spaces.Discrete(2))
+    assert (VisitMap(space).labels, VisitMap(space, (2, 1)).labels) == (["at[0]", "at[1]"], ["loaded", "at[1]"])
+
+
+@pytest.mark.parametrize("unit", [1, 1 / 5])
+def test_a_small_grid_in_a_box_is_drawn_as_whole_cells(unit):
+    visits, bonus = VisitMap(space := spaces.Box(0, 5 * unit, (2,))), CountBonus(bins=40)
+    bonus.setup(space, spaces.Discrete(2))
+    visits.add(batch := steps(unit * np.array([[1, 0], *[[2, 1]] * 4, [4, 5]])))
+    bonus.update(batch)
+    (figure := HeatmapFigure(visits, bonus, visits.labels, live=False)).draw()
+    counts, scores = (image.get_array() for image in figure.moving)
+    assert (counts.shape, counts[1, 2], counts[5, 4], counts.sum(), scores[1, 2]) == ((6, 6), 4, 1, 6, 0.5)
+    assert figure.moving[0].get_extent() == pytest.approx([-0.5 * unit, 5.5 * unit] * 2, abs=1e-6)
+
+
+def test_a_finished_runs_axes_end_where_it_ended(tmp_path):
+    A2C("MlpPolicy", "CartPole-v1", seed=0).learn(135, callback := FigureCallback(tmp_path, live=False))
+    ends = [axes.get_xlim()[1] for axes in callback._figures[0].figure.axes]
+    assert ends == [len(callback.scoreboard), 135]
 
 
 def test_an_unbounded_axis_grows_and_keeps_exact_counts():
@@ -305,7 +328,7 @@ def test_a_player_reads_in_any_case_and_spacing_and_a_bad_one_is_named(tmp_path)
     write_run(tmp_path / "run", [])
     folder, header = RunFolder(tmp_path / "run"), "episode,return,length,timesteps, PLAYER \n"
     folder.episodes.write_text(f"{header}1,-5,5,5, Explorer \n2,-3,3,8,AGENT\n")
-    assert folder.read_episodes().episodes == [(-5, 5, 5, "explorer"), (-3, 3, 8, "agent")]
+    assert [episode[:4] for episode in folder.read_episodes().episodes] == [(-5, 5, 5, "explorer"), (-3, 3, 8, "agent")]
     for end, named in [(",robot", "'robot'"), (",", "''"), ("", "''")]:
         folder.episodes.write_text(f"{header}1,-5,5,5{end}\n")
         with pytest.raises(UsageError, match=f"Line 2 .* agent or explorer as its player, not {named}"):

@@ -69,6 +69,8 @@ def save_curves(experiments: Sequence[Curves], path: str | os.PathLike[str]) -> 
                 draw_band(panels[-1], index, [np.transpose(history) for history in each.coverage if history])
             label_coverage(panels[-1])
             panels[-1].set_ylim(bottom=0)
+        for panel in panels:
+            panel.set_xlim(0, max(panel.dataLim.x1, 1))
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
     if EXPLORER in lines:  # one entry stands for those of all colours
         lines[EXPLORER] = Line2D([], [], color="0.5", **_EXPLORERS_LINE)

@@ -130,11 +130,14 @@ class FigureCallback(BaseCallback):
         self._next_events = now + _SECONDS_BETWEEN_EVENTS
 
     def _on_training_end(self) -> None:
-        self.save()
+        self.save(is_final=True)
         self.close()
 
-    def save(self) -> None:
-        """Draw both figures and write them."""
+    def save(self, is_final: bool = False) -> None:
+        """Draw both figures and write them.
+
+        :param is_final: end the axes where the run is now, and leave them no room to grow
+        """
         self._saved_at, started = len(self.scoreboard), time.perf_counter()
         with warning_on_failure("Opening the figures"):
             if not self._figures:
@@ -142,6 +145,7 @@ class FigureCallback(BaseCallback):
             self.counter.count_visits()
         for figure, path in zip(self._figures, self.paths, strict=False):
             with warning_on_failure(f"Saving {path}"):
+                figure.is_final = is_final
                 figure.draw()
                 figure.save(path)
         self._next_save = started + (1 + _TRAINING_OVER_DRAWING) * (time.perf_counter() - started)

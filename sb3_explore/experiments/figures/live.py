@@ -41,6 +41,8 @@ class LiveFigure:
         self._background: Any = None
         self._background_key: Any = None
         self.has_window = False
+        #: No more is coming, so the axes need no room to grow.
+        self.is_final = False
         if live:
             from matplotlib import pyplot as plt
 
@@ -144,6 +146,7 @@ class ReturnFigure(LiveFigure):
         name, target = MEASURES[self._measure].label, getattr(board, f"target_{self._measure}")
         self._axes = axes = self.figure.add_axes((0.08, 0.19, 0.56, 0.73), xlabel="episode", ylabel=name)
         axes.set_title(title, parse_math=False)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5]))
         agent = _PlayerLines(axes, board.agent, self._measure, ("C0", "C1"))
         agent.label()
         self._players = [agent]
@@ -175,6 +178,9 @@ class ReturnFigure(LiveFigure):
         self.moving = [explorer.dots, agent.dots, explorer.average, *self.moving[1:]]
         self._draw_legend()
 
+    def _end(self, count: int, least: int = 0) -> int:
+        return max(count, 1) if self.is_final else _round_up(max(count, least))
+
     def _add_success(self) -> None:
         self._axes.set_position((0.07, 0.19, 0.37, 0.73))
         self._coverage_axes.set_position((0.79, 0.19, 0.185, 0.73))
@@ -200,13 +206,13 @@ class ReturnFigure(LiveFigure):
         ticks = MaxNLocator(6).tick_values(low, high if high > low else high + (abs(high) / 10 or 1))
         margin = 0.03 * (ticks[-1] - ticks[0])
         self._axes.set_ylim(ticks[0] - margin, ticks[-1] + margin)
-        self._axes.set_xlim(0, _round_up(max(len(self._board), WINDOW if self.has_window else 0)))
+        self._axes.set_xlim(0, self._end(len(self._board), WINDOW if self.has_window else 0))
         if self._success is not None:
             self._success.catch_up()
             self._success_axes.set_xlim(self._axes.get_xlim())
         coverage = self._coverage
         self._cells.set_data(*zip(*coverage.history, strict=True))
-        self._coverage_axes.set(xlim=(0, _round_up(coverage.timesteps)), ylim=(0, 1.03 * _round_up(coverage.cells)))
+        self._coverage_axes.set(xlim=(0, self._end(coverage.timesteps)), ylim=(0, 1.03 * self._end(coverage.cells)))
         super().draw()
 
 
@@ -226,8 +232,6 @@ class HeatmapFigure(LiveFigure):
         axes = self.figure.add_axes(((index + 0.17) * share, 0.13, 0.63 * share, 0.78), title=title)
         axes.set_xlabel(labels[0], parse_math=False)
         axes.set_ylabel(labels[1], parse_math=False)
-        for axis, cells in zip((axes.xaxis, axes.yaxis), self._visits.counts.shape, strict=True):
-            axis.set_major_locator(MaxNLocator(6) if cells > 1 else NullLocator())
         image = axes.imshow(
             [[np.nan]],
             cmap=colormaps[colours].with_extremes(bad="0.9"),
@@ -249,18 +253,22 @@ class HeatmapFigure(LiveFigure):
         grids = [np.where(visits.counts > 0, visits.counts, np.nan)]
         if self._bonus is not None:
             grids.append(visits.scores(self._bonus))
-        (left, bottom), (width, height) = np.nan_to_num(visits.low), np.nan_to_num(visits.width, nan=1)
+        x, y = visits.shown(0), visits.shown(1)
+        grids = [grid[np.ix_(x.bins, y.bins)] for grid in grids]
         images: list[Any] = self.moving
         for image, grid in zip(images, grids, strict=True):
             low, high = _decades(grid)
-            if self.has_window:
+            if self.has_window and not self.is_final:
                 # A new scale means drawing the axes again, so a live one keeps a decade to spare and moves seldom.
                 old_low, old_high = image.get_clim()
                 spare = (low, high * 10) if grid is grids[0] else (low / 10, high)
                 fits = old_low <= low and high <= old_high and high / low * 1000 >= old_high / old_low
                 low, high = (old_low, old_high) if fits else spare
             image.set_data(np.maximum(grid.T, low))
-            image.set_extent((left, left + width, bottom, bottom + height))
+            image.set_extent((*x.ends, *y.ends))
+            for axis, shown in (image.axes.xaxis, x), (image.axes.yaxis, y):
+                ticks = MaxNLocator(6, integer=shown.spacing == 1)
+                axis.set_major_locator(ticks if len(shown.bins) > 1 else NullLocator())
             if image.get_clim() != (low, high):
                 image.set_clim(low, high)
         super().draw()

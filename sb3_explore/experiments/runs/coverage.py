@@ -4,7 +4,8 @@ The grids are the same whatever the bonus.
 """
 
 from dataclasses import asdict
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -23,6 +24,8 @@ MOST_KEYS = 2**16
 MOST_POINTS = 1_000
 CELLS = 40
 _MOST_ACTIONS = 16
+#: As a share of a grid's spacing, this is only rounding.
+_OFF_GRID = 1e-3
 
 
 class Coverage:
@@ -181,6 +184,32 @@ class CoverageCallback(BaseCallback):
         self._stop_recording()
 
 
+class ShownAxis(NamedTuple):
+    bins: np.ndarray
+    centres: np.ndarray
+    spacing: float
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        return self.centres[0] - self.spacing / 2, self.centres[-1] + self.spacing / 2
+
+
+def _grid_through(seen: np.ndarray, low: float, width: float, bins: int) -> np.ndarray | None:
+    """Return an axis's evenly spaced places, if the sorted values ``seen`` lie on some that are fewer than its bins."""
+    is_whole = seen.size > 0 and (seen == seen.round()).all()
+    if not is_whole and seen.size < 3:  # any two values lie on a grid
+        return None
+    spacing = 1 if is_whole else np.diff(seen).min()
+    if spacing <= width / bins or not np.allclose(steps := (seen - seen[0]) / spacing, steps.round(), 0, _OFF_GRID):
+        return None
+    before, after = (max(int(room / spacing + _OFF_GRID), 0) for room in (seen[0] - low, low + width - seen[-1]))
+    if not 1 < (count := before + round(steps[-1]) + after + 1) <= bins:
+        return None
+    places = seen[0] + spacing * (np.arange(count) - before)
+    places[before + steps.round().astype(int)] = seen  # rounding must not move one into the next bin
+    return places
+
+
 class VisitMap:
     """Counts visits on a grid over two dimensions, and keeps each cell's latest step, to ask the bonus about.
 
@@ -208,7 +237,7 @@ class VisitMap:
                 raise UsageError(f"The figure needs two dimensions, not {dimensions!r}.")
             chosen = range(min(size, 2)) if dimensions is None else dimensions
             self._dimensions = [check_integer("A dimension of the figure", index, 0, size - 1) for index in chosen]
-            self.labels = [f"observation[{index}]" for index in chosen] if size > 1 else ["observation", ""]
+            self.labels = [*(self._name_of(index) for index in self._dimensions), ""][:2]
             every_axis = np.concatenate([_map_axes(part) for part in parts])
             axes = [*every_axis[self._dimensions], (-0.5, 1, 1)][:2]
         self.low, self.width, cells = np.array(axes, dtype=np.float64).T
@@ -216,6 +245,14 @@ class VisitMap:
         self.counts = np.zeros(cells.astype(int), dtype=np.int64)
         # Steps with their points, oldest first. Pictures are large, so they are merged only as they pile up.
         self._examples: list[tuple[Transitions, np.ndarray]] = []
+
+    def _name_of(self, index: int) -> str:
+        """Name a dimension of the flattened observation, by its key if that is a Dict."""
+        for key, part in self._selection.spaces.items():
+            if index < (size := flat_size(part)):
+                return f"{key}[{index}]" if size > 1 else key
+            index -= size
+        raise IndexError(index)
 
     @property
     def examples(self) -> Transitions | None:
@@ -243,9 +280,23 @@ class VisitMap:
         return np.nan_to_num(points.astype(np.float64), posinf=0, neginf=0)
 
     def _cells(self, points: np.ndarray) -> np.ndarray:
-        shape = np.array(self.counts.shape)
-        cells = np.floor((points - self.low) * shape / self.width).clip(0, shape - 1).astype(np.intp)
-        return cells[:, 0] * shape[1] + cells[:, 1]
+        return self._bins(0, points[:, 0]) * self.counts.shape[1] + self._bins(1, points[:, 1])
+
+    def _bins(self, axis: int, values: np.ndarray) -> np.ndarray:
+        count = self.counts.shape[axis]
+        return np.floor((values - self.low[axis]) * count / self.width[axis]).clip(0, count - 1).astype(np.intp)
+
+    def shown(self, axis: int) -> ShownAxis:
+        """Return the bins to draw. A Box that holds a small grid fills only some, and the rest would be stripes."""
+        low, width, count = (
+            np.nan_to_num(self.low[axis]),
+            np.nan_to_num(self.width[axis], nan=1),
+            self.counts.shape[axis],
+        )
+        seen = np.zeros(0) if self.examples is None else np.unique(self._examples[0][1][:, axis])
+        if (places := _grid_through(seen, low, width, count)) is None:
+            return ShownAxis(np.arange(count), low + (np.arange(count) + 0.5) * width / count, width / count)
+        return ShownAxis(self._bins(axis, places), places, np.ptp(places) / (len(places) - 1))
 
     def add(self, steps: Transitions) -> None:
         points = self._points(steps.observations)
@@ -276,15 +327,15 @@ class VisitMap:
         """Return the bonus as it is now in each cell, or NaN where there is no step to score."""
         scores = np.full(self.counts.size, np.nan)
         if self.examples is not None and self.can_score_everywhere(bonus):
-            cells = np.indices(self.counts.shape).reshape(2, -1).T
-            centres = np.zeros((len(cells), 2), dtype=np.float32)
-            centres[:, self._dimensions] = self.low + (cells + 0.5) * self.width / self.counts.shape
+            points = np.array(list(product(self.shown(0).centres, self.shown(1).centres)))
+            centres = np.zeros((len(points), 2), dtype=np.float32)
+            centres[:, self._dimensions] = points
             taken = np.unique(self.examples.actions, axis=0)
             taken = (
                 taken[:: -(-len(taken) // _MOST_ACTIONS)] if getattr(bonus, "on", "") == "state_action" else taken[:1]
             )
-            batches = (Transitions(centres, np.repeat([action], len(cells), axis=0), centres) for action in taken)
-            scores = np.mean([bonus.score(batch) for batch in batches], axis=0)
+            batches = (Transitions(centres, np.repeat([action], len(points), axis=0), centres) for action in taken)
+            scores[self._cells(points)] = np.mean([bonus.score(batch) for batch in batches], axis=0)
         elif self.examples is not None:
             scores[self._cells(self._examples[0][1])] = bonus.score(self.examples)
         return scores.reshape(self.counts.shape)

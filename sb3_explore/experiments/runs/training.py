@@ -104,7 +104,7 @@ def train(
         remove_drafts(folder.path)
         try:
             if is_finished(settings, board, learner.model.num_timesteps):
-                figures.save()
+                figures.save(is_final=True)
             else:
                 keeper.note_budget(stored, config)
                 for file in folder.evaluation, folder.report:  # they are about the agent as it was
@@ -186,7 +186,7 @@ class _Keeper(BaseCallback):
                     with warning_on_failure("Saving"):
                         self.save(is_last=True)
                 if len(self._board) or self._folder.checkpoint.exists():
-                    figures.save()
+                    figures.save(is_final=True)
                 raise_if_stop_requested()  # the signal also closed the terminal, or ended the simulator
                 raise
 
