@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from stable_baselines3.common.callbacks import BaseCallback, StopTrainingOnMaxEpisodes
+from stable_baselines3 import A2C
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, StopTrainingOnMaxEpisodes
 
-from sb3_explore import UsageError
+from sb3_explore import DualCriticPPO, UsageError
 from sb3_explore.experiments import Settings, compare, train
 from tests.cli.commands import ROOT, episodes, rows, summary
 from tests.cli.test_success import TASK, EveryFourth
@@ -51,6 +52,14 @@ def test_train_uses_the_object_and_compare_a_fresh_copy_for_each_run(tmp_path):
 def test_a_mistake_is_refused_before_anything_is_written(cli, command, wrong, named):
     status, _, err = cli(command, *TASK, wrong, "--out", "run")
     assert (status, named in err, Path("run").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(("algorithm", "cls"), [("PPO", DualCriticPPO), ("A2C", A2C)])
+def test_a_callback_can_save_the_model(tmp_path, algorithm, cls):
+    saving = CheckpointCallback(4, tmp_path / "saved")
+    settings = Settings.resolve(SETTINGS, algorithm=algorithm, exploration="tabular", tensorboard_log=tmp_path / "logs")
+    train(settings, tmp_path / "run", callbacks=saving)
+    assert cls.load(tmp_path / "saved/rl_model_8_steps.zip").num_timesteps == 8
 
 
 def test_an_instance_cannot_train_and_be_evaluated_at_once(tmp_path):

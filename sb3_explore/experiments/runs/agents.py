@@ -17,7 +17,6 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_nor
 from sb3_explore.attach.saving import goes_on_from, saved_state
 from sb3_explore.core.snapshots import restore
 from sb3_explore.errors import UsageError
-from sb3_explore.experience.patches import PROGRESS_OVERRIDE
 from sb3_explore.experiments.algorithms import algorithm_class
 from sb3_explore.experiments.runs.build import channels_first, device
 from sb3_explore.experiments.runs.folder import AgentFiles, RunFolder
@@ -41,7 +40,7 @@ class AgentSnapshot(NamedTuple):
     @classmethod
     def of(cls, model: BaseAlgorithm) -> "AgentSnapshot":
         file, normalizer = io.BytesIO(), model.get_vec_normalize_env()
-        model.save(file, exclude=[PROGRESS_OVERRIDE])
+        model.save(file)
         return cls(file.getvalue(), None if normalizer is None else pickle.dumps(normalizer))
 
     @classmethod
