@@ -83,6 +83,7 @@ RISING, LEVEL = [(0, 0), (750, 50), (1000, 80)], [(0, 0), (750, 80), (1000, 80)]
     [
         (np.arange(200) / 10 + NOISE, LEVEL, {}, ["return was still rising", "--timesteps 3000"]),
         (20 - np.arange(200) / 10 + NOISE, LEVEL, {}, ["return was falling", "sb3-explore evaluate"]),
+        ([1] * 100 + [0] * 100, LEVEL, {}, ["worse since its best running average, 1.00", "sb3-explore evaluate"]),
         (5 + NOISE, LEVEL, {}, ["not clearly changing", "sb3-explore evaluate"]),
         (5 + NOISE, LEVEL, {"target_return": 9}, ["0 of its 80 cells", "sb3-explore compare"]),
         (5 + NOISE, LEVEL, {"target_return": 4}, ["sb3-explore export"]),

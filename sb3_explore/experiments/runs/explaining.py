@@ -100,7 +100,7 @@ class _Next:
         if self.settings.exploration == NONE and not tables_of_task(self.settings.env):
             return self._new_run("train with a bonus", "train")
         others = [name for name in _BONUSES if name != self.settings.exploration][:2]
-        out = f"{self._folder.path.resolve()}-bonuses"
+        out = self._folder.path / "bonuses"
         return self._new_run("try other bonuses", "compare", "--exploration", *others, "--seeds", 3, "--out", out)
 
     def _new_run(self, advice: str, command: str, *words: object, changes: Table | None = None) -> str:

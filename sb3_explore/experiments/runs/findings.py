@@ -4,16 +4,17 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from enum import Enum
-from statistics import fmean, variance
+from statistics import fmean, stdev, variance
 
 import numpy as np
 
 from sb3_explore.experiments.output import format_number
-from sb3_explore.experiments.runs.scores import Scoreboard
+from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard
 
 #: A quarter of the run with fewer of the agent's episodes shows no trend.
 FEWEST_EPISODES = 10
-_STANDARD_ERRORS = 2
+_STANDARD_ERRORS, _LUCK_OF_THE_BEST = 2, 5
+_ROUNDING = 1e-6
 #: Coverage is rising if the last quarter found this share of the cells.
 _NEW_SHARE = 0.02
 
@@ -59,7 +60,12 @@ def learning_trend(board: Scoreboard, timesteps: int) -> tuple[Trend, str]:
     sign = 1 if board.target_length is None else -1
     first, second = (format_number(sign * fmean(quarter)) for quarter in (before, after))
     means = f"its mean was {first} in the third quarter of the run, and {second} in the last."
-    if abs(change) <= _STANDARD_ERRORS * noise or math.isclose(fmean(before), fmean(after)):
+    if abs(change) <= _STANDARD_ERRORS * noise or math.isclose(fmean(before), fmean(after), rel_tol=_ROUNDING):
+        # The best of many running averages is lucky, so it must lead by far more than one mean would.
+        luck = _LUCK_OF_THE_BEST * stdev(scores) / math.sqrt(WINDOW) + _STANDARD_ERRORS * noise
+        if board.best_score is not None and board.best_score - fmean(after) > luck + _ROUNDING * abs(board.best_score):
+            best = format_number(sign * board.best_score)
+            return Trend.WORSE, f"The {subject} had got worse since its best running average, {best}: {means}"
         return Trend.FLAT, f"The {subject} was not clearly changing: {means}"
     verb = f"{'still ' * (change > 0)}{'rising' if sign * change > 0 else 'falling'}"
     return Trend.BETTER if change > 0 else Trend.WORSE, f"The {subject} was {verb}: {means}"
