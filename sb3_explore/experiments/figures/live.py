@@ -157,7 +157,8 @@ class ReturnFigure(LiveFigure):
         label_coverage(self._coverage_axes)
         (self._cells,) = self._coverage_axes.plot([], [], color="C2", linewidth=2)
         self.moving = [agent.dots, agent.average, self._cells]
-        self._low, self._high = (np.inf, -np.inf) if target is None else (target, target)
+        self._low: float = np.inf if target is None else target
+        self._high: float = -np.inf if target is None else target
 
     def _draw_legend(self) -> None:
         self.figure.legends.clear()

@@ -80,7 +80,7 @@ def _name_of_object(task: Any) -> str:
     return f"{module}:{name}" if is_importable and name not in gym.registry else Held.of(task)
 
 
-def _attribute(module: ModuleType | None, name: str) -> Any:
+def _attribute(module: Any, name: str) -> Any:
     return module and reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
 
 
