@@ -37,10 +37,19 @@ autodoc_typehints = "none"
 
 #: The sidebar. Sphinx warns of a page that is missing here.
 SECTIONS = {
-    "Getting started": ["tutorial", "first-try", "choosing"],
+    "Getting started": ["your-own-task", "tutorial", "first-try", "not-learning", "choosing"],
     "Algorithms": ["two-policies", "ppo", "dqn", "sac", "masks", "attaching", "tabular"],
     "Bonuses": ["bonuses", "scale", "spaces", "pictures", "writing-a-bonus"],
-    "Experiments": ["command-line", "monitoring", "comparing", "tuning", "saving", "deploying", "tasks"],
+    "Experiments": [
+        "command-line",
+        "monitoring",
+        "comparing",
+        "tuning",
+        "demonstrations",
+        "saving",
+        "deploying",
+        "tasks",
+    ],
     "Results": ["results", "hard-tasks", "regret", "speed"],
     "API reference": ["api", "api/algorithms", "api/bonuses", "api/environments", "api/experiments", "api/tabular"],
     "Project": ["../CHANGELOG", "../CONTRIBUTING", "internals"],

@@ -181,7 +181,10 @@ PLAY = """
 @pytest.mark.slow
 @needs_onnx
 def test_two_commands_lead_from_a_class_to_an_onnx_file_that_solves_it(cli, my_env, monkeypatch):
-    assert cli("train", "--env", "my_env:Warehouse", "--timesteps", 8000, "--out", "run")[0] == 0
+    assert (
+        cli("train", "--env", "my_env:Warehouse", "--target-success", 0.95, "--stop-when-solved", "--out", "run")[0]
+        == 0
+    )
     forget()
     monkeypatch.chdir("run")
     assert cli("export", ".", "--out", my_env.with_name("agent.onnx"))[0] == 0
