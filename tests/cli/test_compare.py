@@ -229,7 +229,7 @@ def test_packed_episodes_with_no_player_are_the_agents_and_a_bad_one_is_named(tm
     (tmp_path / "seeds.csv").write_text("seed\n7\n")
     file, header = tmp_path / "episodes.csv.gz", b"seed,return,length,steps_since_last"
     file.write_bytes(gzip.compress(header + b"\n7,1.5,4,4\n7,2,3,6\n"))
-    assert unpack(tmp_path)[0].board.episodes == [(1.5, 4, 4, "agent"), (2, 3, 10, "agent")]
+    assert [each[:4] for each in unpack(tmp_path)[0].board.episodes] == [(1.5, 4, 4, "agent"), (2, 3, 10, "agent")]
     file.write_bytes(gzip.compress(header + b",player\n7,1.5,4,4,robot\n"))
     with pytest.raises(UsageError, match="agent or explorer, not 'robot'"):
         unpack(tmp_path)

@@ -44,9 +44,9 @@ def agent_plays(monkeypatch):
     """Credit the agent with the episodes that end at the steps in this set, each with a return of -7."""
     steps, ended = set(), learning.ended_episodes
 
-    def credited(step, timesteps):
+    def credited(step, timesteps, info_keywords):
         changes = {"player": "agent", "total_reward": -7} if timesteps in steps else {"player": "explorer"}
-        return [episode._replace(**changes) for episode in ended(step, timesteps)]
+        return [episode._replace(**changes) for episode in ended(step, timesteps, info_keywords)]
 
     monkeypatch.setattr(learning, "ended_episodes", credited)
     return steps

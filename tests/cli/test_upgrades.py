@@ -57,7 +57,7 @@ def test_a_stored_comparison_opens_whole_and_redoes_nothing(cli, upgrade, comman
     before = rows("out/results.csv"), {path: path.read_bytes() for path in Path("out").glob("*/seed-*/*")}
     upgrade()
     assert cli(*command)[0] == 0
-    assert rows("out/results.csv") == [row | {"solved": "False"} for row in before[0]]
+    assert rows("out/results.csv") == [row | {"solved": "False", "success_rate": ""} for row in before[0]]
     assert {path: path.read_bytes() for path in Path("out").glob("*/seed-*/*")} == before[1]
 
 
