@@ -27,7 +27,8 @@ class Warehouse(gym.Env):
         return ((self.at + MOVES >= 0) & (self.at + MOVES <= self.corner)).all(axis=1)
 
     def step(self, action):
-        self.at = (self.at + MOVES[action]).clip(0, self.corner)
+        assert self.action_masks()[action]
+        self.at = self.at + MOVES[action]
         self.steps += 1
         self.loaded |= bool((self.at == self.corner).all())
         done = self.loaded and not self.at.any()
