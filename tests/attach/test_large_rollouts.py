@@ -67,7 +67,7 @@ def test_the_figures_count_every_step_from_the_bonuss_recorder(algorithm, tmp_pa
     recorders, record = set(), Recorder.record
     monkeypatch.setattr(Recorder, "record", lambda self, *step: recorders.add(self) or record(self, *step))
     figures = FigureCallback(tmp_path, live=False)
-    monkeypatch.setattr(figures, "save", lambda: None)
+    monkeypatch.setattr(figures, "save", lambda **_: None)
     model = train(algorithm, "e3b", scripted_envs(space=spaces.Discrete(10_000)), steps=48, also=[figures])
     states = {state for step in true_steps(model.env) for state in (step.observation, step.next_observation)}
     assert (len(recorders), figures.counter.count_cells().cells, figures.counter.count_visits().counts.sum()) == (

@@ -86,7 +86,7 @@ def test_an_endless_episode_takes_no_more_memory(spaced, wrappers):
 
 def test_a_single_environment_given_to_our_classes_has_its_true_return_logged():
     model = BonusDQN("MultiInputPolicy", Reusing(), bonus="tile_count").learn(12)
-    assert [episode["r"] for episode in model.ep_info_buffer] == [Reusing.RETURN] * 4
+    assert [episode["r"] for episode in model.ep_info_buffer] == [Reusing.RETURN] * 3  # the explorer played one
 
 
 @pytest.mark.parametrize("vec_env", IN_PYTHON)

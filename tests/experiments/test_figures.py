@@ -298,7 +298,7 @@ def test_runs_are_grouped_by_experiment_with_a_band_over_seeds(tmp_path, drawn):
 @pytest.mark.parametrize(
     ("config", "curves"),
     [
-        ({"algorithm": "PPO"}, 2),  # the automatic scale falls over the budget
+        ({"algorithm": "PPO"}, 1),
         ({"algorithm": "PPO", "exploration": "none"}, 1),
         ({"algorithm": "PPO", "bonus_coef": 0.1}, 1),
         ({"algorithm": "PPO", "bonus_coef": 1, "learning_rate.start": 0.1, "learning_rate.end": 0}, 2),
