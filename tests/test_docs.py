@@ -9,6 +9,7 @@ import inspect
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -49,6 +50,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
         if name := re.match(r"# (\S+\.(?:toml|py))\n", text):
             Path(name[1]).write_text(text, "utf-8")
             importlib.invalidate_caches()
+            # Two pages have a warehouse.py. This forgets the other's now, and this one's after the test.
+            monkeypatch.setitem(sys.modules, Path(name[1]).stem, None)
+            del sys.modules[Path(name[1]).stem]
         elif language == "python":
             exec(compile(text, page.name, "exec"), namespace)
         elif language == "bash":

@@ -193,5 +193,5 @@ def test_a_key_may_not_have_the_name_of_an_output(tmp_path):
 
 def test_a_missing_extra_is_named_before_anything_is_loaded(monkeypatch):
     monkeypatch.setattr(onnx_file, "find_spec", lambda name: None if name == "onnxruntime" else name)
-    with pytest.raises(UsageError, match=r'needs onnxruntime: install the onnx extra'):
+    with pytest.raises(UsageError, match=r"needs onnxruntime: install the onnx extra"):
         export("no-such-run", "agent.onnx")

@@ -19,7 +19,7 @@ _OPSET = 18
 
 def require_onnx() -> None:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None]:
-        raise UsageError(f'An .onnx file needs {", ".join(missing)}: install the onnx extra. A .pt2 does not.')
+        raise UsageError(f"An .onnx file needs {', '.join(missing)}: install the onnx extra. A .pt2 does not.")
 
 
 def write_onnx(model: BaseAlgorithm, graph: GreedyGraph, inputs: Inputs, path: Path) -> Player:
