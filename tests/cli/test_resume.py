@@ -140,6 +140,16 @@ def test_a_stored_run_evaluates_and_resumes_whole(cli, name, no_figures):
         assert count > model.get_vec_normalize_env().obs_rms.count > steps
 
 
+def test_a_stored_run_of_two_policies_resumes_with_both(cli, no_figures):
+    shutil.copytree(ROOT / "tests/fixtures/run-format-3", "run")
+    stored, (model, board, _) = episodes("run"), checkpoint_of("run")
+    assert (len(board.agent), len(board.explorer), model.turns.agent_turns) == (60, 24, 60)
+    assert model.explorer.parameters_to_vector().sum() == pytest.approx(4.911137)
+    assert cli("train", "--resume", "--out", "run", "--timesteps", 2560)[0] == 0
+    assert episodes("run")[:84] == stored
+    assert len(evaluate("run", 1)[0]) == 1
+
+
 def test_settings_added_since_a_run_was_stored_change_nothing(cli, added_settings, no_figures):
     for name in ("old", "new"):
         shutil.copytree(ROOT / "tests/fixtures/run-format-1", name)
