@@ -124,6 +124,19 @@ def test_masks_work_as_maskable_ppos_do(suffix, choices, tmp_path):
     assert (actions != model.predict(raw, deterministic=True)[0]).any()
 
 
+@pytest.mark.parametrize("suffix", [pytest.param(".onnx", marks=needs_onnx), ".pt2", ".zip"])
+def test_a_bit_that_has_one_choice_takes_it(suffix, tmp_path):
+    model = shaken(made(DualCriticPPO, actions=spaces.MultiBinary(2), cls=Masked))
+    path, raw = export(model, tmp_path / f"agent{suffix}"), batch_of(PLANE)
+    bits = np.random.default_rng(0).integers(2, size=(40, 2))
+    masks = np.eye(2, dtype=bool)[bits].reshape(40, 4)
+    if suffix == ".zip":
+        actions = PPO.load(path).policy.predict(raw, action_masks=masks)[0]
+    else:
+        (actions,) = run_graph(path, raw, action_masks=masks)
+    np.testing.assert_array_equal(actions, bits)
+
+
 @pytest.mark.parametrize(("algorithm", "stock"), [(DualCriticPPO, PPO), (BonusDQN, DQN), (QRDQN, QRDQN)])
 def test_a_zips_policy_takes_masks_where_the_stock_one_does_not(algorithm, stock, tmp_path):
     policy = stock.load(export(made(algorithm, cls=Masked), tmp_path / "agent.zip")).policy

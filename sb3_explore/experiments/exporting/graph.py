@@ -45,7 +45,7 @@ class GreedyGraph(nn.Module):
         venv, actions = raw_env(model), model.action_space
         self.observation_space, self.action_space = venv.observation_space, actions
         self.preprocessing = Preprocessing(model)
-        self.has_masks = isinstance(actions, spaces.Discrete | spaces.MultiDiscrete) and venv.has_attr("action_masks")
+        self.has_masks = not isinstance(actions, spaces.Box) and venv.has_attr("action_masks")
         self._is_squashed = model.policy.squash_output
         if isinstance(actions, spaces.Box):
             for name, bound in ("low", actions.low), ("high", actions.high):
@@ -71,7 +71,8 @@ class GreedyGraph(nn.Module):
     def actions(self, outputs: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
         space = self.action_space
         if isinstance(space, spaces.MultiBinary):
-            actions = (outputs > 0).to(th.int8)
+            # A bit's mask says whether it may be 0, and whether it may be 1.
+            actions = (outputs > 0 if masks is None else (outputs > 0) & masks[:, 1::2] | ~masks[:, ::2]).to(th.int8)
         elif not isinstance(space, spaces.Box):
             allowed = outputs if masks is None else th.where(masks, outputs, -th.inf)
             actions = th.stack([part.argmax(1) for part in allowed.split(categories(space)[0].tolist(), 1)], 1)

@@ -53,7 +53,8 @@ def _played(venv: VecEnv, graph: GreedyGraph) -> tuple[Any, np.ndarray | None]:
 def _random_actions(graph: GreedyGraph, space: spaces.Space, masks: np.ndarray | None, count: int) -> np.ndarray:
     if masks is None:
         return np.array([space.sample() for _ in range(count)])
-    return graph.actions(th.rand(masks.shape), th.tensor(masks)).numpy()
+    n_outputs = masks.shape[1] // (2 if isinstance(space, spaces.MultiBinary) else 1)
+    return graph.actions(th.rand(len(masks), n_outputs) - 0.5, th.tensor(masks)).numpy()
 
 
 def _remembered(model: Any, venv: VecEnv, graph: GreedyGraph) -> tuple[Any, np.ndarray | None]:

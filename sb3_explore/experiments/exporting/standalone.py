@@ -111,7 +111,10 @@ class ExportedPolicy(BasePolicy):
 
 def _mask(masks: np.ndarray, _layer: Any, _inputs: Any, outputs: th.Tensor) -> th.Tensor:
     shape = len(outputs), *[1] * (outputs.ndim - 2), -1  # QR-DQN's quantiles lie in between
-    return th.where(th.as_tensor(np.array(masks, bool), device=outputs.device).reshape(shape), outputs, -th.inf)
+    allowed = th.as_tensor(np.array(masks, bool), device=outputs.device).reshape(shape)
+    if allowed.shape[-1] == 2 * outputs.shape[-1]:  # a bit has two choices but one logit
+        return outputs + 1e8 * (allowed[:, 1::2].float() - allowed[:, ::2].float())
+    return th.where(allowed, outputs, -th.inf)
 
 
 def exported_policy(stock: type) -> type:
