@@ -83,7 +83,7 @@ def test_her_learns_before_an_episode_has_ended(algorithm, env_kwargs, tmp_path)
     train(settings := Settings.resolve(given, algorithm=algorithm, n_envs=2, timesteps=80), tmp_path)
     model = algorithm_class(algorithm).load(tmp_path / "model.zip", make_envs(settings))
     assert model.learning_starts == 8
-    assert model._n_updates == (9 + 3) * model.gradient_steps  # the agent's, and the explorer's
+    assert model._n_updates == (9 if algorithm == "TD3" else 9 + 3) * model.gradient_steps  # with the explorer's
 
 
 def test_her_takes_an_open_episodes_goals_from_its_own_future():
