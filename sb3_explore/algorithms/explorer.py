@@ -35,6 +35,9 @@ class WithExplorer(BonusAlgorithm):
     def _policies(self) -> list[Any]:
         return [self.policy] if self.explorer is None else [self.policy, self.explorer]
 
+    def _policy(self, explores: bool) -> Any:
+        return self.explorer if explores else self.policy
+
     def _setup_model(self) -> None:
         super()._setup_model()
         self._explorer_episodes: deque[Any] = deque(maxlen=self._stats_window_size)

@@ -169,9 +169,6 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
         """Return what has a player's networks under SB3's names, such as ``q_net`` or ``actor``."""
         return self.explorer if explores else self
 
-    def _policy(self, explores: bool) -> Any:
-        return self.explorer if explores else self.policy
-
     def _end_episode(self, env: int) -> None:
         """For an algorithm that explores in one way for a whole episode."""
 

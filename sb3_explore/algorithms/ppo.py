@@ -161,10 +161,10 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
     def _player(self, explores: bool) -> tuple[ActorCriticPolicy, BonusCritic | None]:
         """Return the explorer's policy or the agent's, and the bonus critic if that policy follows the bonus."""
         follows_bonus = explores or self._turns is None
-        return self.explorer if explores else self.policy, self._update_bonus_critic() if follows_bonus else None
+        return self._policy(explores), self._update_bonus_critic() if follows_bonus else None
 
     def _actor(self, explores: bool) -> PPOActor:
-        return self._networks[explores].actor(self.explorer if explores else self.policy)
+        return self._networks[explores].actor(self._policy(explores))
 
     def _actor_critic(self, explores: bool) -> ActorCritic:
         return self._networks[explores].actor_critic(*self._player(explores))

@@ -68,7 +68,7 @@ def export_run(run: str | os.PathLike[str], out: str | os.PathLike[str], last: b
     settings = folder.read_settings(env)
     if target.resolve() in [file.resolve() for file in (folder.last.model, folder.best.model, folder.checkpoint)]:
         raise UsageError(f"{out} is one of the run's own files. Choose another --out.")
-    files = folder.last if check_bool("last", last) or not folder.best.model.exists() else folder.best
+    files = folder.agent(check_bool("last", last))
     with closing(evaluation_envs(settings, 1)) as venv:
         with reading(files.model):
             model = AgentSnapshot.read(files, settings).load(settings, venv, with_bonus=False)

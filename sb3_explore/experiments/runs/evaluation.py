@@ -89,7 +89,7 @@ def evaluate_run(
     if deterministic is None:
         deterministic = settings.traits.deterministic
     deterministic = check_bool("deterministic", deterministic)
-    files = folder.last if check_bool("last", last) or not folder.best.model.exists() else folder.best
+    files = folder.agent(check_bool("last", last))
     with closing(evaluation_envs(settings, 1)) as venv, reading(files.model):
         model = AgentSnapshot.read(files, settings).load(settings, venv)
     if film is not None:

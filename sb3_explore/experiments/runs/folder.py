@@ -88,6 +88,10 @@ class RunFolder:
         self.best = AgentFiles(self.path / "best_model.zip", self.path / "best_vecnormalize.pkl")
         self.checkpoint = self.path / "checkpoint.zip"
 
+    def agent(self, last: bool) -> AgentFiles:
+        """Return the best agent, or the last one if that is asked for or there is no other."""
+        return self.last if last or not self.best.model.exists() else self.best
+
     def candidate(self, timesteps: int) -> AgentFiles:
         """Return where an unfinished run keeps its agent of that step, which may turn out to be the best."""
         return AgentFiles(*(self.path / f"{_CANDIDATE}{timesteps}{suffix}" for suffix in (".zip", ".pkl")))
