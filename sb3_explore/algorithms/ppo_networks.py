@@ -25,7 +25,8 @@ from sb3_explore.formulas import distributions
 from sb3_explore.formulas.masks import logit_offsets
 from sb3_explore.networks import AutogradNetwork, Backends, FlatNetwork, Mlp, choose_network
 from sb3_explore.networks.autograd import clip_gradients, fuse, to_numpy
-from sb3_explore.networks.flat import FlatGru, can_stack
+from sb3_explore.networks.flat import can_stack
+from sb3_explore.networks.gru import FlatGru
 
 _FLAT_DISTRIBUTIONS = (
     sb3_distributions.CategoricalDistribution,
