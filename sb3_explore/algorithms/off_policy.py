@@ -17,7 +17,6 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_explore.algorithms.base import does_nothing, open_safely
 from sb3_explore.algorithms.explorer import WithExplorer
-from sb3_explore.algorithms.turns import STUCK_SHARE
 from sb3_explore.attach.reward import Rewards, Weighting
 from sb3_explore.attach.scale import clipped, standard_deviation
 from sb3_explore.experience.columns import write_columns
@@ -263,10 +262,8 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
         self._logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _shares_of_training(self) -> tuple[float, ...]:
-        """Return in what share of the calls of ``train`` each player trains. It is 1 from 3/4 of the steps on."""
-        if self._turns is None:
-            return (1,)
-        return min((1 - self.turns.share) / STUCK_SHARE, 1), min(self.turns.share / STUCK_SHARE, 1)
+        """Return in what share of the calls of ``train`` each player trains, which is its share of the steps."""
+        return (1,) if self._turns is None else (1 - self.turns.share, self.turns.share)
 
     def _train_player(self, explores: bool, gradient_steps: int, batch_size: int) -> None:
         raise NotImplementedError
@@ -288,12 +285,11 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
             self._n_updates == 0 or self.num_timesteps - self._measured_at >= _STEPS_BETWEEN_LOOKS
         ):
             self._measure_replay()
-        calls = self._calls_with_fixed_rewards()
-        if explores:  # it trains in only some of them
-            calls = math.ceil(calls * self._shares_of_training()[explores])
+        with_bonus = explores or self._turns is None
+        calls = math.ceil(self._calls_with_fixed_rewards(with_bonus) * self._shares_of_training()[explores])
         count = self._batches_to_prepare(explores, steps_left, gradient_steps, calls)
         count = 1 if count == 1 else min(count, self.sampler.most_batches(batch_size))
-        sample = self.sample_replay(count * batch_size, True, with_bonus=explores or self._turns is None)
+        sample = self.sample_replay(count * batch_size, True, with_bonus)
         return self._cut_batches(explores, sample, count)
 
     def _batches_to_prepare(self, explores: bool, steps_left: int, gradient_steps: int, calls: int) -> int:
@@ -304,8 +300,8 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
         """Return the batches of ``count`` gradient steps, as the algorithm's update takes them."""
         raise NotImplementedError
 
-    def _calls_with_fixed_rewards(self) -> int:
-        (frequency, unit), reward = self.train_freq, self._sync_reward()  # type: ignore[misc]
+    def _calls_with_fixed_rewards(self, with_bonus: bool) -> int:
+        (frequency, unit), reward = self.train_freq, self._sync_reward() if with_bonus else None  # type: ignore[misc]
         calls = sys.maxsize if reward is None else 1 + math.ceil(reward.steps_until_update / (frequency * self.n_envs))
         if calls <= 1 or self._vec_normalize_env or callable(self.bonus_coef) or unit is not TrainFrequencyUnit.STEP:
             return 1

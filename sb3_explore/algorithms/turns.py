@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import add
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -155,7 +156,8 @@ class Turns:
 
     def _hand_over(self, envs: list[int], is_new_episode: bool) -> None:
         if self.agent_steps >= 1.02 * self._judged_at:  # so that short episodes cost no more than long ones
-            self._by_rule, self._judged_at = explorer_share(*np.reshape(self.history, (-1, 2)).T), self.agent_steps
+            steps, returns = np.fromiter(chain.from_iterable(self.history), float).reshape(-1, 2).T
+            self._by_rule, self._judged_at = explorer_share(steps, returns), self.agent_steps
         self.share = min(self._by_rule, UNSURE_SHARE) if self.agent_turns < self.learns_until else self._by_rule
         # New arrays, since callbacks may keep the old ones.
         acting, exploring, length = self.acting.tolist(), self.exploring.tolist(), self.longest_episode

@@ -249,7 +249,7 @@ class TileCount(CheckedBonus):
     power: float = number(0.75)
     floor: float = number(0.25, high=1)
     select: Select = None
-    batch_size: int = whole(64, high=1_000_000)
+    batch_size: int = whole(256, high=1_000_000)
     seed: int | None = seed_setting()
 
     def build(self) -> None:

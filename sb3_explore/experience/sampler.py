@@ -19,7 +19,7 @@ from sb3_explore.formulas.returns import n_step_weights, outlier_limit
 
 Batch = TypeVar("Batch")
 
-_MOST_ROWS_AHEAD = 64
+_MOST_ROWS_AHEAD = 256
 # In a small buffer each new row matters. So none waits until there are this many, and then a 32nd of them at most.
 _LEAST_STORED_ROWS = 1024
 _STORED_OVER_WAITING = 32
@@ -74,7 +74,7 @@ class Sampler:
     """Draws from one buffer, and can keep batches that were prepared ahead.
 
     On 32 rows NumPy's overhead is three times the arithmetic, so the batches of many gradient steps are drawn and
-    scored together. The price is that a new row waits up to 64 steps of its environment before it can be drawn.
+    scored together. The price is that a new row waits up to 256 steps of its environment before it can be drawn.
 
     :param is_distinct: draw each pair of a state and an action equally often
     """
