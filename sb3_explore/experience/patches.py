@@ -1,7 +1,7 @@
 """Every method and attribute that we replace on another library's object, with its undo where it needs one."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partial
 from typing import Any, TypeAlias, cast
@@ -21,8 +21,6 @@ Undo: TypeAlias = Callable[[], None]
 
 #: The key in ``info`` of an episode's final observation as it was before ``VecNormalize``.
 ORIGINAL_FINAL = "original_terminal_observation"
-#: The attribute that :func:`replacing_progress` puts on a model meanwhile. Leave it out when saving.
-PROGRESS_OVERRIDE = "_update_current_progress_remaining"
 
 
 def nothing_to_undo() -> None:
@@ -96,11 +94,16 @@ def replacing_progress(model: BaseAlgorithm, share_done: Callable[[], float]) ->
     def update(num_timesteps: int, total_timesteps: int) -> None:
         model._current_progress_remaining = max(1 - share_done(), 0.0)
 
-    undo = _replace(model, PROGRESS_OVERRIDE, update)
-    try:
+    # A callback may save the model meanwhile, and with these it would pickle the whole run.
+    usual = model._excluded_save_params
+    methods: dict[str, Any] = {
+        "_update_current_progress_remaining": update,
+        "_excluded_save_params": lambda: [*usual(), *methods],
+    }
+    with ExitStack() as stack:
+        for name, method in methods.items():
+            stack.callback(_replace(model, name, method))
         yield
-    finally:
-        undo()
 
 
 @contextmanager

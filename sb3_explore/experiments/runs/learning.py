@@ -1,7 +1,7 @@
 """Training a run's model for its budget, and noticing divergence. Every run and every trial of a study does it here."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_explore.core import Bonus, Transitions
 from sb3_explore.errors import UsageError
-from sb3_explore.experience.patches import PROGRESS_OVERRIDE, replacing_progress
+from sb3_explore.experience.patches import replacing_progress
 from sb3_explore.experiments.runs.agents import start_from
 from sb3_explore.experiments.runs.build import (
     bonus_keywords,
@@ -100,7 +100,6 @@ class Learner:
             with (
                 torch_threads(settings, self.env),
                 replacing_progress(model, lambda: share_spent(settings, board, model.num_timesteps)),
-                _saving_without_override(model),
             ):
                 model.learn(
                     (settings.timesteps or MAX_COUNT) - model.num_timesteps,
@@ -118,17 +117,6 @@ class Learner:
         if has_diverged(model):
             raise FloatingPointError(DIVERGED)
         raise_if_stop_requested()
-
-
-@contextmanager
-def _saving_without_override(model: BaseAlgorithm) -> Iterator[None]:
-    """Let any callback save the model. With the override of its progress, it would pickle the whole run."""
-    name, usual = "_excluded_save_params", model._excluded_save_params
-    vars(model)[name] = lambda: [*usual(), name, PROGRESS_OVERRIDE]
-    try:
-        yield
-    finally:
-        del vars(model)[name]
 
 
 class _CountEpisodes(BaseCallback):
