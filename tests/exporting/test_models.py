@@ -4,6 +4,7 @@ import json
 import zipfile
 from copy import deepcopy
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -143,6 +144,14 @@ def test_a_zips_policy_takes_masks_where_the_stock_one_does_not(algorithm, stock
     only = np.arange(40) % 3
     actions, _ = policy.predict(batch_of(PLANE), action_masks=np.eye(3, dtype=bool)[only])
     np.testing.assert_array_equal(actions, only)
+
+
+def test_a_vec_env_with_stubs_is_exported_without_masks(tmp_path):
+    model = tiny(BonusDQN, gym.vector.SyncVectorEnv([Scripted]))
+    vars(model.env).update(has_attr=lambda _: True, env_method=lambda *_: [None])
+    raw = batch_of(PLANE)
+    actions, _ = DQN.load(export(model, tmp_path / "agent.zip")).predict(raw, deterministic=True)
+    np.testing.assert_array_equal(actions, model.predict(raw, deterministic=True)[0])
 
 
 def test_a_zip_samples_as_the_agent_does_and_holds_no_bonus(tmp_path):

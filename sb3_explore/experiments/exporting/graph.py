@@ -10,6 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 
 from sb3_explore.core.transitions import map_arrays
+from sb3_explore.experience.masks import MaskReader
 from sb3_explore.experiments.exporting.actor import actor_of
 from sb3_explore.experiments.exporting.observations import Preprocessing, raw_env
 from sb3_explore.features.spaces import categories
@@ -45,7 +46,7 @@ class GreedyGraph(nn.Module):
         venv, actions = raw_env(model), model.action_space
         self.observation_space, self.action_space = venv.observation_space, actions
         self.preprocessing = Preprocessing(model)
-        self.has_masks = not isinstance(actions, spaces.Box) and venv.has_attr("action_masks")
+        self.has_masks = MaskReader(venv).has_masks
         self._is_squashed = model.policy.squash_output
         if isinstance(actions, spaces.Box):
             for name, bound in ("low", actions.low), ("high", actions.high):

@@ -10,6 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_explore.core.transitions import map_arrays
+from sb3_explore.experience.masks import MaskReader
 from sb3_explore.experiments.exporting.graph import GreedyGraph, Inputs, player_of
 from sb3_explore.experiments.exporting.observations import by_key, in_order, raw_env, transposed
 from sb3_explore.features.spaces import parts
@@ -30,17 +31,14 @@ def real_inputs(model: BaseAlgorithm, graph: GreedyGraph) -> Inputs:
     return Inputs(by_key(space, arrays), masks, graph.first_state(len(arrays[0])))
 
 
-def _masks(venv: VecEnv, graph: GreedyGraph) -> np.ndarray | None:
-    return np.array(venv.env_method("action_masks"), bool).reshape(venv.num_envs, -1) if graph.has_masks else None
-
-
 def _played(venv: VecEnv, graph: GreedyGraph) -> tuple[Any, np.ndarray | None]:
     play, rng, space = player_of(graph), np.random.default_rng(0), deepcopy(graph.action_space)
     space.seed(0)
     observations, state = venv.reset(), graph.first_state(venv.num_envs)
+    reader = MaskReader(venv)
     seen: list[Inputs] = []
     while len(seen) * venv.num_envs < _ROWS:
-        seen.append(inputs := Inputs(observations, masks := _masks(venv, graph), state).map(np.copy))
+        seen.append(inputs := Inputs(observations, masks := reader.read(), state).map(np.copy))
         actions, *next_state = play(inputs)
         if rng.random() < _RANDOM_SHARE:
             actions = _random_actions(graph, space, masks, venv.num_envs)
@@ -69,4 +67,4 @@ def _remembered(model: Any, venv: VecEnv, graph: GreedyGraph) -> tuple[Any, np.n
     seen, raw = model.observation_space, graph.observation_space
     each = zip(in_order(seen, stored), parts(seen), parts(raw), strict=True)
     arrays = [transposed(rows.reshape(-1, *own.shape or ())[-_ROWS:], part.shape) for rows, own, part in each]
-    return by_key(raw, arrays), _masks(venv, graph)
+    return by_key(raw, arrays), MaskReader(venv).read()

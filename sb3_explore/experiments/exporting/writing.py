@@ -13,6 +13,7 @@ from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import UsageError, check_bool
 from sb3_explore.experiments.exporting.checking import check
 from sb3_explore.experiments.exporting.graph import GreedyGraph, Inputs
+from sb3_explore.experiments.exporting.observations import raw_env
 from sb3_explore.experiments.exporting.onnx_file import require_onnx, write_onnx
 from sb3_explore.experiments.exporting.pt2_file import write_pt2
 from sb3_explore.experiments.exporting.samples import real_inputs
@@ -89,6 +90,8 @@ def _target(out: str | os.PathLike[str]) -> Path:
 
 def _write(model: Any, path: Path) -> Inputs:
     with own_random_stream(0):  # new layers draw weights, and the model may go on learning
+        if model._last_obs is None:  # a task can be asked for masks only after a reset
+            raw_env(model).reset()
         graph = GreedyGraph(model)
         inputs = real_inputs(model, graph)
         with replacing(path) as draft, _converting(model, path):
