@@ -76,6 +76,13 @@ def test_watching_a_run_does_not_change_it(tmp_path, algorithm, own):
     assert [row["timesteps"] for row in rows(tmp_path / "watched/periodic_evaluation.csv")] == ["128", "256", "384"]
 
 
+def test_an_evaluation_decodes_no_explorer_and_no_bonus_critic(tmp_path, monkeypatch):
+    monkeypatch.setattr("sb3_explore.core.archive.loads", lambda *_, **__: pytest.fail("It was decoded."))
+    own = {"exploration": "tabular", "n_steps": 8, "episodes": 20, "eval_freq": 16, "eval_episodes": 1}
+    train(Settings.resolve(SETTINGS | own), tmp_path)
+    assert rows(tmp_path / "periodic_evaluation.csv")
+
+
 def test_a_resume_starts_tensorboard_and_evaluation(cli):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -25,6 +25,7 @@ from sb3_explore.experiments.settings.tables import NONE, Table, differences, wi
 from sb3_explore.files import replacing
 
 _DAMAGE = (zipfile.BadZipFile, pickle.UnpicklingError, AssertionError, EOFError, KeyError, OSError, ValueError)
+_OF_THE_BONUS = ("bonus_state", "bonus_critic_state", "explorer_state")
 _NAMES = ("algorithm", "exploration", "env")
 _OF_THE_NETWORK = ("policy", "policy_kwargs", "normalize", "use_sde", "deep_exploration", "prior_scale")
 _OF_THE_OBSERVATIONS = ("wrappers", "vec_wrappers", "frame_stack")
@@ -63,7 +64,7 @@ class AgentSnapshot(NamedTuple):
     def load(self, settings: Settings, venv: VecEnv, with_bonus: bool = True) -> BaseAlgorithm:
         """Return the model, in ``venv`` beneath its own normaliser.
 
-        :param with_bonus: false if the model will only play. A bonus with a memory is most of the file.
+        :param with_bonus: false if only the agent will play. The bonus, its critic and the explorer are most of a file.
         """
         if not zipfile.is_zipfile(io.BytesIO(self.model)):
             raise zipfile.BadZipFile("File is not a zip file")
@@ -72,7 +73,7 @@ class AgentSnapshot(NamedTuple):
             wrapper: VecNormalize = pickle.loads(self.normalizer)
             wrapper.set_venv(channels_first(venv))
             venv = wrapper
-        cls, left_out = algorithm_class(settings.algorithm), None if with_bonus else {"bonus_state": None}
+        cls, left_out = algorithm_class(settings.algorithm), None if with_bonus else dict.fromkeys(_OF_THE_BONUS)
         return cls.load(io.BytesIO(self.model), env=venv, device=where, custom_objects=left_out)
 
 
