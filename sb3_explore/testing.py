@@ -3,6 +3,7 @@
 import pickle
 import random
 import tempfile
+import warnings
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,10 @@ class BrokenPromise(AssertionError):
     """A bonus does not do what its interface says."""
 
 
+class _Refusal(Exception):
+    """A bonus has said that it cannot read a space. The argument is its own error."""
+
+
 def check_bonus(
     bonus: BonusLike,
     observation_space: spaces.Space | None = None,
@@ -41,23 +46,50 @@ def check_bonus(
     The checks run on fresh bonuses with the same arguments, and on steps drawn from the spaces.
 
     :param bonus: a bonus, or its class, name or import path
-    :param observation_space: two numbers in [−1, 1] if left out
+    :param observation_space: if left out, a Box, a Discrete and a Dict are tried in turn. A bonus may refuse any two
+        of them, with a ``ValueError`` or ``NotImplementedError`` in ``build``. Any other exception on the Discrete
+        or the Dict gives a warning.
     :param action_space: three choices if left out
     :param bonus_kwargs: keywords for a bonus given by class or name
     :param same_pace: false for a bonus that is meant to learn by the call, not by the step
     """
-    observation_space = spaces.Box(-1, 1, (2,)) if observation_space is None else observation_space
     action_space = spaces.Discrete(3) if action_space is None else action_space
-    if not (isinstance(observation_space, spaces.Space) and isinstance(action_space, spaces.Space)):
+    if not (isinstance(observation_space, spaces.Space | None) and isinstance(action_space, spaces.Space)):
         raise UsageError("check_bonus takes two spaces after the bonus: env.observation_space and env.action_space.")
-    trial = _Trial(make_bonus(bonus, bonus_kwargs), observation_space, action_space)
-    trial.check_score()
-    trial.check_random_stream()
-    trial.check_update()
-    if same_pace:
-        trial.check_pace()
-    trial.check_saving()
-    trial.check_memory()
+    bonus = make_bonus(bonus, bonus_kwargs)
+    tried = _default_spaces() if observation_space is None else [observation_space]
+    errors: list[Exception] = []
+    for space in tried:
+        try:
+            _Trial(bonus, space, action_space).check_all(same_pace)
+        except _Refusal as refusal:
+            errors.append(refusal.args[0])
+        except BrokenPromise as broken:
+            if space is not tried[0]:
+                broken.args = (f"{broken} That was on {_advice(space)}",)
+            raise
+        except Exception as error:
+            # A bonus that was written for vectors alone is sound, although it does not say so.
+            if space is tried[0]:
+                raise
+            errors.append(error)
+            cause = f"{type(error).__name__} ({error})"
+            warnings.warn(f"{type(bonus).__name__} raised {cause} on {_advice(space)}", stacklevel=2)
+    if len(errors) == len(tried):
+        raise errors[0]
+
+
+def _default_spaces() -> list[spaces.Space]:
+    plane = spaces.Box(-1, 1, (2,))
+    mixed = spaces.Dict(position=plane, room=spaces.Discrete(5), speed=spaces.Box(-np.inf, np.inf, (1,)))
+    return [plane, spaces.Discrete(30), mixed]
+
+
+def _advice(space: spaces.Space) -> str:
+    return (
+        f"the observation space {space}. To read it, use ObservationEncoder. If the bonus is not meant for it, "
+        "raise a ValueError in build, or give check_bonus an observation_space."
+    )
 
 
 class _Trial:
@@ -65,12 +97,24 @@ class _Trial:
 
     def __init__(self, bonus: Bonus, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.recipe, self.spaces = recipe(bonus), (observation_space, action_space)
-        self.fresh()  # first, so that the bonus itself refuses a space that it cannot read
+        try:
+            self.fresh()  # first, so that the bonus itself refuses a space that it cannot read
+        except (ValueError, NotImplementedError) as error:
+            raise _Refusal(error) from error
         states = _draw(observation_space, _STATES + 1)
         self.steps = Transitions(take(states, slice(-1)), _draw(action_space, _STATES), take(states, slice(1, None)))
         # Half of the steps stay unseen, and the rest come at unequal rates, so that scores differ.
         self.lesson = self.steps[np.arange(_LESSON_STEPS) ** 2 % (_STATES // 2 - 1)]
         self.trained = self.fresh(lessons=1)
+
+    def check_all(self, same_pace: bool) -> None:
+        self.check_score()
+        self.check_random_stream()
+        self.check_update()
+        if same_pace:
+            self.check_pace()
+        self.check_saving()
+        self.check_memory()
 
     def fresh(self, lessons: int = 0) -> Bonus:
         bonus = from_recipe(deepcopy(self.recipe))

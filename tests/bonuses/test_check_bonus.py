@@ -1,11 +1,13 @@
 """``check_bonus`` passes sound bonuses of a user's own, and names the fault in broken ones."""
 
+import warnings
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from sb3_explore import RND, Bonus, CountBonus, EpisodeMemory, UsageError, check_bonus
+from sb3_explore import RND, Bonus, CountBonus, EpisodeMemory, ObservationEncoder, UsageError, check_bonus
 from tests.bonuses.steps import ready, steps
 
 STATES = spaces.Discrete(12)
@@ -229,6 +231,81 @@ def test_a_sound_bonus_passes(bonus):
 def test_a_broken_promise_is_named(bonus, promise):
     with pytest.raises(AssertionError, match=f"{bonus.__name__} breaks the promise that .*{promise}"):
         check_bonus(bonus, STATES)
+
+
+class OfVectors(Bonus):
+    """The manual's example in 0.6, which assumes a vector and does not say so."""
+
+    total, steps = 0.0, 0
+
+    def rows(self, batch):
+        return batch.next_observations
+
+    def score(self, batch):
+        return np.linalg.norm(self.rows(batch) - self.total / max(self.steps, 1), axis=1)
+
+    def update(self, batch):
+        self.total, self.steps = self.total + self.rows(batch).sum(axis=0), self.steps + len(batch)
+
+
+class ForgetsItsEncoder(OfVectors):
+    def build(self):
+        self.encoder = ObservationEncoder(self.observation_space)
+
+    def rows(self, batch):
+        return self.encoder(batch.next_observations)
+
+    def update(self, batch):
+        self.encoder.update(batch.next_observations)
+        super().update(batch)
+
+    def state_dict(self):
+        return {"total": self.total, "steps": self.steps}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class OnlyFor(ForgetsItsEncoder):
+    def __init__(self, kind, error=ValueError):
+        self.kind, self.error = kind, error
+
+    state_dict = Bonus.state_dict
+
+    def build(self):
+        if not isinstance(self.observation_space, self.kind):
+            raise self.error(f"It cannot read a {type(self.observation_space).__name__}.")
+        super().build()
+
+
+def test_a_fault_that_only_another_space_shows_is_named_with_it():
+    check_bonus(ForgetsItsEncoder, spaces.Box(-1, 1, (2,)))
+    with pytest.raises(AssertionError, match=r"all that was learned: .* on the observation space Dict"):
+        check_bonus(ForgetsItsEncoder)
+
+
+def test_a_bonus_that_assumes_vectors_passes_with_a_warning_for_each_other_space():
+    with pytest.warns(UserWarning, match="OfVectors raised") as caught:
+        check_bonus(OfVectors)
+    assert [str(each.message).partition("observation space ")[2][:4] for each in caught] == ["Disc", "Dict"]
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("error", [ValueError, NotImplementedError])
+@pytest.mark.parametrize("kind", [spaces.Box, spaces.Discrete, spaces.Dict])
+def test_a_bonus_may_refuse_the_other_spaces(kind, error):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        check_bonus(OnlyFor(kind, error))
+
+
+def test_a_bonus_that_was_checked_on_no_space_does_not_pass():
+    with pytest.raises(ValueError, match="cannot read a Box"):
+        check_bonus(OnlyFor(spaces.MultiBinary))
+    with pytest.raises(ValueError, match="cannot read a Discrete"):
+        check_bonus(OnlyFor(spaces.Box), STATES)
+    with pytest.raises(IndexError):
+        check_bonus(Sound)
 
 
 def test_learning_by_the_call_passes_only_when_declared():

@@ -10,7 +10,7 @@ from torch import nn
 from sb3_explore import RND, UsageError, check_bonus, make_bonus
 from sb3_explore.bonuses.learned import LearnedBonus
 from sb3_explore.bonuses.models import Encoder, predict, trainable
-from tests.bonuses.steps import noise, patch, pushes, ready, set_linear, steps
+from tests.bonuses.steps import PLANE, noise, patch, pushes, ready, set_linear, steps
 
 
 @dataclass(eq=False)
@@ -111,7 +111,7 @@ class Noisy(BaseFeaturesExtractor):
 
 
 def test_dropout_and_batch_statistics_stay_out_of_scores():
-    check_bonus(RND(features_extractor_class=Noisy, features_extractor_kwargs={"width": 8}))
+    check_bonus(RND(features_extractor_class=Noisy, features_extractor_kwargs={"width": 8}), PLANE)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run():
