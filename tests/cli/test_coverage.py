@@ -24,6 +24,34 @@ def test_coverage_is_the_same_with_any_bonus_and_carries_on_across_a_resume(cli)
     assert summary("none")["coverage"] == 11
 
 
+def test_coverage_is_counted_on_the_selected_entries_until_the_run_ends(cli):
+    # The first entry is 1 at the start of an episode, and 0 from then on.
+    cli(
+        *SEA,
+        "env_kwargs.observation=grid",
+        "coverage_select=[0]",
+        "--exploration",
+        "none",
+        "--episodes",
+        5,
+        "--out",
+        "run",
+    )
+    assert cli("train", "--resume", "--out", "run", "--episodes", 6)[0] == 0
+    assert RunFolder("run").read_coverage()[-1] == (24, 2)
+    status, _, err = cli("train", "--resume", "--out", "run", "--episodes", 7, "--set", "coverage_select=[1]")
+    assert (status, "coverage_select was [0]" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("command", "select", "cause"),
+    [("train", "[2]", "at most 1"), ("train", "[0, [1]]", "Give indices"), ("compare", "[]", "empty")],
+)
+def test_a_selection_that_does_not_fit_is_refused_before_anything_is_written(cli, command, select, cause):
+    status, _, err = cli(command, "--exploration", "none", "--set", f"coverage_select={select}", "--out", "out")
+    assert (status, f"coverage_select = {select}" in err, cause in err, Path("out").exists()) == (2, True, True, False)
+
+
 def test_an_older_run_counts_from_its_resume_and_plot_draws_that(cli, monkeypatch):
     for name in ("old", "resumed"):
         shutil.copytree(ROOT / "tests/fixtures/run-format-1", name)

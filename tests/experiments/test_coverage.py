@@ -1,11 +1,13 @@
 import gymnasium as gym
 import numpy as np
+import pytest
 from gymnasium import spaces
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import FigureCallback, Transitions
+from sb3_explore.core.transitions import take
 from sb3_explore.experience.recorder import Recorded
 from sb3_explore.experiments.runs.coverage import MOST_KEYS, MOST_POINTS, Coverage
 
@@ -20,6 +22,19 @@ def test_a_cell_counts_once_at_the_step_that_first_reaches_it():
     coverage.add(walk([[0.5], [0.9], [1.1], [0.2]]))
     coverage.add(walk([[0.2], [19.5], [20], [np.nan]]))
     assert coverage.history == [(0, 0), (1, 1), (2, 2), (3, 2), (4, 3), (5, 3), (6, 3)]
+
+
+def test_only_the_selected_entries_count_whatever_the_order_of_their_keys():
+    space = spaces.Dict(clock=spaces.Discrete(9), place=spaces.Box(0, 20, (2,)), room=spaces.Discrete(2))
+    path = {"clock": np.arange(5), "place": np.array([[0, 0], [0, 5], [1, 6], [1, 7], [1, 8]]), "room": np.eye(5)[4]}
+    steps = Recorded(Transitions(take(path, slice(4)), np.zeros(4), take(path, slice(1, 5))), {})
+    first = Coverage(space, select={"place": [0], "room": None})
+    first.add(steps)
+    assert first.history == [(0, 0), (1, 1), (2, 2), (3, 2), (4, 3)]
+    resumed = Coverage(space, select={"room": "none", "place": [0]})
+    resumed.load_state_dict(first.state_dict())
+    resumed.add(steps)
+    assert resumed.cells == 3
 
 
 def test_the_history_is_thinned_and_does_not_depend_on_batches_or_on_a_resume():
@@ -45,11 +60,12 @@ def test_a_million_cells_are_estimated_in_bounded_memory():
     assert len(steps) <= MOST_POINTS + 2
 
 
-def test_first_and_last_observations_count_in_the_environments_own_units(tmp_path, monkeypatch):
+@pytest.mark.parametrize("select", [None, [1]])
+def test_first_and_last_observations_count_in_the_environments_own_units(tmp_path, monkeypatch, select):
     seen = set()
 
     def note(observation):
-        seen.add(tuple(np.floor((observation - [-1.2, -0.07]) * 20 / [1.8, 0.14]).tolist()))
+        seen.add(tuple(np.floor((observation - [-1.2, -0.07]) * 20 / [1.8, 0.14])[select or [0, 1]].tolist()))
         return observation
 
     def jumpy(env):
@@ -60,7 +76,7 @@ def test_first_and_last_observations_count_in_the_environments_own_units(tmp_pat
     seeds = iter(range(3))
     monkeypatch.setattr(FigureCallback, "_open", lambda *_, **__: None)
     env = make_vec_env("MountainCar-v0", 3, env_kwargs={"max_episode_steps": 3}, wrapper_class=jumpy)
-    callback = FigureCallback(tmp_path)
+    callback = FigureCallback(tmp_path, coverage_select=select)
     A2C("MlpPolicy", VecNormalize(env)).learn(60, callback)
     assert callback.counter.count_cells().history[-1] == (60, len(seen))
-    assert len(seen) > 60
+    assert len(seen) > (10 if select else 60)

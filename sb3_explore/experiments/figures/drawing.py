@@ -18,6 +18,7 @@ from sb3_explore.experiments.figures.live import HeatmapFigure, LiveFigure, Retu
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.runs.coverage import VisitsCallback
 from sb3_explore.experiments.runs.scores import Scoreboard, ended_episodes
+from sb3_explore.features.spaces import Select
 
 # After drawing, train for this many times as long.
 _TRAINING_OVER_DRAWING = 50
@@ -42,6 +43,7 @@ class FigureCallback(BaseCallback):
         where drawing would take over 2% of the time.
     :param scoreboard: episodes that someone else records; if left out, the callback records its own
     :param counter: likewise, another callback that counts the visits and the coverage
+    :param coverage_select: the indices or Dict keys to count the coverage on, as in a bonus's ``select``
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class FigureCallback(BaseCallback):
         save_freq: int | None = None,
         scoreboard: Scoreboard | None = None,
         counter: VisitsCallback | None = None,
+        coverage_select: Select = None,
     ) -> None:
         super().__init__()
         self.paths = [Path(save_path) / f"{name + '-' if name else ''}{kind}.png" for kind in ("return", "bonus")]
@@ -63,7 +66,7 @@ class FigureCallback(BaseCallback):
         self.title = ""
         self._records_episodes = scoreboard is None
         self.scoreboard = Scoreboard(target_return) if scoreboard is None else scoreboard
-        self.counter = counter or VisitsCallback(dimensions)
+        self.counter = counter or VisitsCallback(dimensions, coverage_select)
         self._children = CallbackList([] if counter else [self.counter])
         self._figures: list[LiveFigure] = []
 

@@ -15,8 +15,9 @@ from sb3_explore.core import Bonus, Observations, Transitions
 from sb3_explore.core.transitions import take
 from sb3_explore.errors import UsageError, check_integer
 from sb3_explore.experience.recorder import Recorded, Recorder, original_space, taken_actions
+from sb3_explore.experiments.settings.tables import with_none
 from sb3_explore.features.cells import Cells
-from sb3_explore.features.spaces import Selection, categories, finite_bounds, flat_size, rows_at_once
+from sb3_explore.features.spaces import Select, Selection, categories, finite_bounds, flat_size, rows_at_once
 
 BINS = 20
 #: The count is exact up to this many cells.
@@ -28,6 +29,17 @@ _MOST_ACTIONS = 16
 _OFF_GRID = 1e-3
 
 
+def counted_parts(space: spaces.Space, select: Select) -> Selection:
+    """Return what the setting ``coverage_select`` picks, or raise an error that names the setting."""
+    select = with_none(select)
+    try:
+        # In one order, since a stored run's cells depend on it and two tables in any order are the same setting.
+        return Selection(space, dict(sorted(select.items())) if isinstance(select, dict) else select)
+    except (TypeError, ValueError) as error:
+        cause = error if isinstance(error, UsageError) else "Give indices, keys, or a table of indices by key."
+        raise UsageError(f"coverage_select = {select!r} does not fit the observation space {space}. {cause}") from error
+
+
 class Coverage:
     """Counts distinct cells in bounded memory, and keeps the count's history.
 
@@ -35,10 +47,11 @@ class Coverage:
     then counts for two, or four, which keeps the estimate unbiased.
 
     :param timesteps: how many steps the run had taken before counting began
+    :param select: the indices or Dict keys to count on, as a bonus takes them
     """
 
-    def __init__(self, space: spaces.Space, timesteps: int = 0) -> None:
-        self._selection = Selection(space)
+    def __init__(self, space: spaces.Space, timesteps: int = 0, select: Select = None) -> None:
+        self._selection = Selection(space) if select is None else counted_parts(space, select)
         self._grid = Cells(list(self._selection.spaces.values()), BINS)
         self.cells, self.timesteps = 0, timesteps
         self._keys = np.zeros(0, dtype=np.uint64)  # sorted
@@ -113,8 +126,9 @@ class Coverage:
 class CoverageCallback(BaseCallback):
     """Counts cells a batch at a time. It listens to the bonus's recorder, and has its own only where there is none."""
 
-    def __init__(self) -> None:
+    def __init__(self, select: Select = None) -> None:
         super().__init__()
+        self._select = select
         self._coverage: Coverage | None = None
         self._recorder: Recorder | None = None
         self._has_own_recorder = False
@@ -123,7 +137,7 @@ class CoverageCallback(BaseCallback):
 
     def _init_callback(self) -> None:
         space = original_space(self.training_env)
-        self._coverage = self._coverage or Coverage(space, self.model.num_timesteps)
+        self._coverage = self._coverage or Coverage(space, self.model.num_timesteps, self._select)
         self._rows_at_once = rows_at_once(space)
 
     def count_cells(self) -> Coverage:
@@ -363,10 +377,11 @@ class VisitsCallback(CoverageCallback):
     """Keeps a :class:`VisitMap` beside the coverage. The figures draw both, and a checkpoint stores both.
 
     :param dimensions: those of the map
+    :param select: those of the coverage
     """
 
-    def __init__(self, dimensions: Any = None) -> None:
-        super().__init__()
+    def __init__(self, dimensions: Any = None, select: Select = None) -> None:
+        super().__init__(select)
         self._dimensions = dimensions
         self._visits: VisitMap | None = None
 

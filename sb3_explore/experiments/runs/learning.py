@@ -12,6 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_explore.core import Bonus, Transitions
 from sb3_explore.errors import UsageError
 from sb3_explore.experience.patches import replacing_progress
+from sb3_explore.experience.recorder import original_space
 from sb3_explore.experiments.runs.agents import start_from
 from sb3_explore.experiments.runs.build import (
     bonus_keywords,
@@ -21,6 +22,7 @@ from sb3_explore.experiments.runs.build import (
     refusing_bad_settings,
     torch_threads,
 )
+from sb3_explore.experiments.runs.coverage import counted_parts
 from sb3_explore.experiments.runs.interrupts import raise_if_stop_requested, stop_requested
 from sb3_explore.experiments.runs.scores import Scoreboard, ended_episodes
 from sb3_explore.experiments.runs.stock import EarlyHerReplayBuffer
@@ -59,6 +61,8 @@ class Learner:
         self.env = self.model.env
         with ExitStack() as stack, refusing_bad_settings(settings), torch_threads(settings, self.env):
             stack.callback(self.env.close)
+            if settings.coverage_select is not None:  # here, so that a comparison or a study refuses it up front
+                counted_parts(original_space(self.env), settings.coverage_select)
             self._bonus_callback = make_bonus_callback(settings)
             if self._bonus_callback is not None:
                 self._bonus_callback.connect(self.model)

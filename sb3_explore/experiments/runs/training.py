@@ -69,7 +69,7 @@ def train(
     check_target(settings)
     config = with_defaults(settings.to_table())
     board = make_board(config)
-    counter = VisitsCallback(settings.figure_dimensions)
+    counter = VisitsCallback(settings.figure_dimensions, settings.coverage_select)
     figures = FigureCallback(
         out,
         settings.figure,

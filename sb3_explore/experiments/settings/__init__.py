@@ -77,6 +77,7 @@ class Settings:
     init: str | None = None
     figure: str | None = None
     figure_dimensions: list[int] | None = None
+    coverage_select: Any = None
     live: bool = True
     info_keywords: list[str] | None = None
     callbacks: list[Any] | None = None
