@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -22,8 +23,9 @@ from sb3_explore.attach.scale import clipped, standard_deviation
 from sb3_explore.experience.columns import write_columns
 from sb3_explore.experience.masks import keeps_masks, store_next_masks
 from sb3_explore.experience.recorder import observation_normalizer
-from sb3_explore.experience.replay import end_windows, latest_observations, store_step, takes_plain_steps
+from sb3_explore.experience.replay import latest_observations, store_step, takes_plain_steps
 from sb3_explore.experience.sampler import Sample, Sampler
+from sb3_explore.experience.windows import end_windows
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="BonusOffPolicy")
 
@@ -67,8 +69,17 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
             self.replay_buffer_class = None  # as before saving: SB3 warns that a named class switches n_steps off
         super()._setup_bonus()
 
+    def _setup_networks(self) -> None:
+        n_steps = self.n_steps
+        if isinstance(self.observation_space, spaces.Dict) and self.replay_buffer_class in (None, DictReplayBuffer):
+            self.n_steps = 1  # SB3 has no n-step buffer for a Dict, but our sampler needs none
+        super()._setup_networks()
+        self.n_steps = n_steps
+
     def _start_episodes(self, was_reset: bool) -> None:
         super()._start_episodes(was_reset)
+        if type(self.replay_buffer) is DictReplayBuffer:
+            vars(self.replay_buffer).update(n_steps=self.n_steps, gamma=self.gamma)
         self._measured_at = self._logged_at = -_STEPS_BETWEEN_LOOKS
         self.sampler.drop_batches()
         observations = self._last_original_obs if observation_normalizer(self.env) else self._last_obs

@@ -1,5 +1,7 @@
 """SAC with a critic of its own for the bonus, which is scored when a batch is sampled."""
 
+import math
+from collections import defaultdict
 from functools import partial
 from itertools import repeat
 from statistics import fmean
@@ -7,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3 import SAC
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv
@@ -16,12 +19,26 @@ from sb3_explore.algorithms.base import WithBonusCritic
 from sb3_explore.algorithms.explorer import log_key
 from sb3_explore.algorithms.off_policy import BonusOffPolicy, ScoredSample
 from sb3_explore.algorithms.policies import BonusQCritic
-from sb3_explore.algorithms.sac_update import FlatCritics, FlatSACActor, SACBatch, SACNetworks, update_sac
+from sb3_explore.algorithms.sac_noise import CollectingNoise, automatic_repeat
+from sb3_explore.algorithms.sac_update import (
+    FlatCritics,
+    FlatSACActor,
+    SACBatch,
+    SACNetworks,
+    update_critics,
+    update_sac,
+)
 from sb3_explore.attach.reward import BonusCoef
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.core.bonus import derive_seed
+from sb3_explore.errors import check_bool, check_integer
+from sb3_explore.experience import patches
 from sb3_explore.experience.sampler import cut_rows
+from sb3_explore.experience.windows import store_repeats
 from sb3_explore.networks.modules import copy_batch_norm_stats, own_random_stream, polyak_average
+
+_LONGEST_REPEAT = 100
+_LEAST_STEPS_TO_MEASURE = 256
 
 
 class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
@@ -37,10 +54,19 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
     :param reward_coef: multiplies the task's reward; 0 is pure exploration
     :param bonus_kwargs: keywords for a bonus given by class or name
     :param normalize_reward: standardise the task's rewards; if left out, only under an automatic ``bonus_coef``
+    :param policy_delay: the actor and α learn in one of so many gradient steps, as in TD3 and CrossQ
+    :param noise_repeat: while collecting, keep each draw of the policy's noise for so many steps. ``"auto"`` goes by
+        how slowly the observations change. ``n_steps`` then counts draws.
+    :param clipped_double_q: take the lower of the critics' values, as SAC does, and not their mean. ``"auto"`` does
+        so once an episode has terminated.
     """
 
     policy: SACPolicy
     bonus_critic: BonusQCritic | None = None
+    #: What ``noise_repeat="auto"`` has come to, once there have been enough steps to tell.
+    measured_repeat: int | None = None
+    _has_terminated = False
+    _noise: Any = None
 
     def __init__(
         self,
@@ -52,14 +78,25 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
         reward_coef: float = 1.0,
         bonus_kwargs: dict[str, Any] | None = None,
         normalize_reward: bool | None = None,
+        policy_delay: int = 1,
+        noise_repeat: int | str = 1,
+        clipped_double_q: bool | str = True,
         **kwargs: Any,
     ) -> None:
         self._set_bonus(bonus, bonus_coef, reward_coef, bonus_kwargs, normalize_reward)
+        self.policy_delay, self.noise_repeat, self.clipped_double_q = policy_delay, noise_repeat, clipped_double_q
         super().__init__(policy, env, *args, **kwargs)
 
     def _setup_model(self) -> None:
+        self.policy_delay = check_integer("policy_delay", self.policy_delay)
+        if self.noise_repeat != "auto":
+            self.noise_repeat = check_integer("noise_repeat", self.noise_repeat, high=_LONGEST_REPEAT)
+        if self.clipped_double_q != "auto":
+            check_bool("clipped_double_q", self.clipped_double_q)
         super()._setup_model()
         self._networks = SACNetworks(), SACNetworks()
+        #: How many gradient steps the agent has taken in this process, and the explorer.
+        self._gradient_steps_taken = [0, 0]
         # Replay holds actions in [−1, 1], which SB3 would round to the whole numbers of an integer Box.
         self.replay_buffer.actions = self.replay_buffer.actions.astype(np.float32, copy=False)
         self._setup_bonus_critic()
@@ -72,25 +109,49 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
                 self.bonus_critic = BonusQCritic(self.policy)
         return self.bonus_critic
 
+    def _start_episodes(self, was_reset: bool) -> None:
+        super()._start_episodes(was_reset)
+        if was_reset or self._noise is None:
+            self._noise = CollectingNoise(self.n_envs, spaces.flatdim(self.action_space))
+
+    def _end_episode(self, env: int) -> None:
+        self._noise.repeats[env] = 0
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_noise", "_gradient_steps_taken"]
+
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return actions in the task's units, and in [−1, 1] for replay."""
         space: Any = self.action_space
         is_warm_up = self.num_timesteps < learning_starts and not (self.use_sde and self.use_sde_at_warmup)
+        noise_repeat = 1 if is_warm_up or self.use_sde else self._steps_of_a_draw()
         if is_warm_up:
             scaled = self._scaled(np.array([space.sample() for _ in range(n_envs)]))
         else:
-            scaled = self._by_player(self._drawn_actions)
+            noise = None if self.use_sde else self._noise.draw(self._turns and self._turns.acting)
+            scaled = self._by_player(partial(self._drawn_actions, noise))
+        store_repeats(self.replay_buffer, self._noise.repeats, noise_repeat)
+        self._noise.advance(noise_repeat)
         if action_noise is not None:
             scaled = np.clip(scaled + action_noise(), -1, 1)
         return self.policy.unscale_action(scaled), scaled
 
-    def _drawn_actions(self, explores: bool) -> np.ndarray:
+    def _steps_of_a_draw(self) -> int:
+        if not isinstance(self.noise_repeat, str):
+            return self.noise_repeat
+        if self.measured_repeat is None and self.replay_buffer.size() * self.n_envs >= _LEAST_STEPS_TO_MEASURE:
+            self.measured_repeat = automatic_repeat(self.replay_buffer)
+        return self.measured_repeat or 1
+
+    def _drawn_actions(self, noise: np.ndarray | None, explores: bool) -> np.ndarray:
+        policy = self._policy(explores)
         has_own_predict = not explores and getattr(self.predict, "__func__", None) is not SAC.predict
-        if has_own_predict or (actor := self._networks[explores].acting(self._policy(explores))) is None:
-            return self._scaled(self._owner(explores).predict(self._last_obs)[0])
-        return actor.predict(self._last_obs)[0].reshape(-1, *self.action_space.shape or ())
+        if has_own_predict or (actor := self._networks[explores].acting(policy)) is None:
+            with patches.drawing_with(getattr(policy.actor, "action_dist", None), noise):
+                return self._scaled(self._owner(explores).predict(self._last_obs)[0])
+        return actor.predict(self._last_obs, noise)[0].reshape(-1, *self.action_space.shape or ())
 
     def _scaled(self, actions: np.ndarray) -> np.ndarray:
         space: Any = self.action_space
@@ -111,11 +172,17 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
         columns = rows.observations, rows.actions, rows.next_observations, rows.discounts, rewards.task
         optional = rewards.bonus if rewards.weight else None, error_limits
         cut = [repeat(None) if column is None else cut_rows(column, count) for column in (*columns, *optional)]
-        return list(map(SACBatch, *cut, repeat(rewards.weight), repeat(size_of_sum)))
+        self._has_terminated = self._has_terminated or not rows.discounts.all()
+        is_clipped = self._has_terminated if self.clipped_double_q == "auto" else self.clipped_double_q
+        return list(map(SACBatch, *cut, *map(repeat, (rewards.weight, size_of_sum, is_clipped))))
+
+    def _ent_coef(self, explores: bool) -> float:
+        owner = self._owner(explores)
+        return self.ent_coef_tensor.item() if owner.ent_coef_optimizer is None else math.exp(owner.log_ent_coef.item())
 
     def _step_ent_coef(self, explores: bool, entropy: float) -> dict[str, float]:
         if (owner := self._owner(explores)).ent_coef_optimizer is None:
-            return {"ent_coef": self.ent_coef_tensor.item()}
+            return {"ent_coef": self._ent_coef(explores)}
         surplus = entropy - float(self.target_entropy)
         return self._networks[explores].temperature.step(owner.log_ent_coef, owner.ent_coef_optimizer, surplus)
 
@@ -128,16 +195,23 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
         actor, critics, targets = self._networks[explores].training(owner, bonus)
         if type(actor) is not FlatSACActor or type(critics) is not FlatCritics:
             self._policy(explores).set_training_mode(True)
-        seen = []
+        seen = defaultdict(list)
         for step in range(gradient_steps):
             batch = self._next_batch(explores, batch_size, gradient_steps - step, gradient_steps)
             if self.use_sde:
                 owner.actor.reset_noise()
-            seen.append(update_sac(actor, critics, targets, partial(self._step_ent_coef, explores), batch))
+            if self._gradient_steps_taken[explores] % self.policy_delay == 0:
+                metrics = update_sac(actor, critics, targets, partial(self._step_ent_coef, explores), batch)
+            else:
+                inputs = critics.encode(batch.observations)
+                metrics = update_critics(actor, critics, targets, self._ent_coef(explores), batch, inputs)
+            for name, value in metrics.items():
+                seen[name].append(value)
+            self._gradient_steps_taken[explores] += 1
             self._n_updates += 1
             if step % self.target_update_interval == 0:
                 polyak_average(targets.weights, critics.weights, self.tau)
                 if self.batch_norm_stats:
                     copy_batch_norm_stats(owner.critic, owner.critic_target)
-        for name in seen[0] if seen else ():
-            self._logger.record(log_key(name, explores), fmean([own[name] for own in seen]))
+        for name, values in seen.items():
+            self._logger.record(log_key(name, explores), fmean(values))

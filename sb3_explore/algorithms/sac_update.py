@@ -16,7 +16,7 @@ from sb3_explore.algorithms.policies import BonusQCritic
 from sb3_explore.core import Observations
 from sb3_explore.features.preprocessing import encoding_of
 from sb3_explore.formulas.distributions import Draw, squashed_gaussian
-from sb3_explore.formulas.losses import lowest_value, squared_error
+from sb3_explore.formulas.losses import lowest_value, mean_value, squared_error
 from sb3_explore.networks import AutogradNetwork, Backends, FlatNetwork, Mlp, choose_network, no_network
 from sb3_explore.networks.autograd import clip_gradients, fuse, to_numpy
 from sb3_explore.networks.layers import Heads
@@ -28,13 +28,13 @@ class FlatSACActor:
     def __init__(self, mlps: Sequence[Mlp], *_: Any) -> None:
         self.network = FlatNetwork(*mlps)
 
-    def _draw(self, outputs: np.ndarray) -> Draw:
-        noise = th.randn(len(outputs), outputs.shape[1] // 2).numpy()
+    def _draw(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> Draw:
+        noise = th.randn(len(outputs), outputs.shape[1] // 2).numpy() if noise is None else noise
         return squashed_gaussian(outputs, noise, (LOG_STD_MIN, LOG_STD_MAX))
 
-    def predict(self, observations: Observations) -> tuple[np.ndarray, np.ndarray]:
+    def predict(self, observations: Observations, noise: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Return actions in [−1, 1], and their log-probabilities."""
-        return self._draw(self.network.predict(self.network.encode(observations)))[:2]
+        return self._draw(self.network.predict(self.network.encode(observations)), noise)[:2]
 
     def forward(self, observations: Observations) -> tuple[np.ndarray, np.ndarray]:
         actions, log_probs, self._backward = self._draw(self.network.forward(self.network.encode(observations)))
@@ -217,6 +217,7 @@ class SACBatch(NamedTuple):
 
     :param bonus_rewards: without their ``weight``; None for a policy that does not follow the bonus
     :param size_of_sum: what the actor divides Q + weight·Q_bonus by
+    :param is_clipped: Q is the lowest of the task's critics, as in SAC, and not their mean
     """
 
     observations: Observations
@@ -228,6 +229,11 @@ class SACBatch(NamedTuple):
     error_limits: np.ndarray | None
     weight: float
     size_of_sum: float
+    is_clipped: bool = True
+
+    @property
+    def task_critics(self) -> slice:
+        return slice(None if self.bonus_rewards is None else -1)
 
 
 def update_sac(
@@ -241,18 +247,38 @@ def update_sac(
 
     :param step_ent_coef: takes the policy's entropy, and gives α as ``"ent_coef"``
     """
-    task, batch_size = slice(None if batch.bonus_rewards is None else -1), len(batch.rewards)
+    batch_size, inputs = len(batch.rewards), critics.encode(batch.observations)
     actions, log_probs = actor.forward(batch.observations)
     entropy = -float(np.add.reduce(log_probs)) / batch_size
     metrics = step_ent_coef(entropy)
     ent_coef = metrics["ent_coef"]
+    metrics |= update_critics(actor, critics, targets, ent_coef, batch, inputs)
 
-    # The task's critics learn r + γ·(min Q̄(s′, a′) − α·log π(a′|s′)), and the bonus's learns ξ + γ·Q̄_bonus(s′, a′).
+    # The actor maximises min Q + weight·Q_bonus + α·entropy.
+    values = critics.forward(inputs, actions)
+    value, gradients = (lowest_value if batch.is_clipped else mean_value)(values[batch.task_critics])
+    if batch.bonus_rewards is not None:
+        value = (value + batch.weight * float(np.add.reduce(values[-1])) / batch_size) / batch.size_of_sum
+        gradients = (
+            np.vstack([gradients, np.full(batch_size, batch.weight / batch_size, np.float32)]) / batch.size_of_sum
+        )
+    actor.descend(critics.action_gradients(-gradients), ent_coef / batch_size)
+    return metrics | {"actor_loss": -ent_coef * entropy - value}
+
+
+def update_critics(
+    actor: SACActor, critics: Critics, targets: Critics, ent_coef: float, batch: SACBatch, inputs: Any
+) -> dict[str, float]:
+    """The task's critics learn r + γ·(min Q̄(s′, a′) − α·log π(a′|s′)), and the bonus's learns ξ + γ·Q̄_bonus(s′, a′).
+
+    :param inputs: the batch's observations, as the critics have encoded them
+    """
+    task, metrics = batch.task_critics, {}
     next_actions, next_log_probs = actor.predict(batch.next_observations)
     next_values = targets.predict(targets.encode(batch.next_observations), next_actions)
-    inputs = critics.encode(batch.observations)
     errors = critics.forward(inputs, batch.actions).copy()
-    errors[task] -= batch.rewards + batch.discounts * (np.minimum.reduce(next_values[task]) - ent_coef * next_log_probs)
+    next_value = np.minimum.reduce(next_values[task]) if batch.is_clipped else next_values[task].mean(axis=0)
+    errors[task] -= batch.rewards + batch.discounts * (next_value - ent_coef * next_log_probs)
     if batch.error_limits is not None:
         errors[task] = errors[task].clip(-batch.error_limits, batch.error_limits)
     metrics["critic_loss"], gradients = squared_error(errors[task].T, weight=0.5)
@@ -261,14 +287,4 @@ def update_sac(
         metrics["bonus_critic_loss"], grad_bonus_values = squared_error(errors[-1], weight=0.5)
         gradients = np.column_stack([gradients, grad_bonus_values])
     critics.descend(np.ascontiguousarray(gradients.T))
-
-    # The actor maximises min Q + weight·Q_bonus + α·entropy.
-    values = critics.forward(inputs, actions)
-    value, gradients = lowest_value(values[task])
-    if batch.bonus_rewards is not None:
-        value = (value + batch.weight * float(np.add.reduce(values[-1])) / batch_size) / batch.size_of_sum
-        gradients = (
-            np.vstack([gradients, np.full(batch_size, batch.weight / batch_size, np.float32)]) / batch.size_of_sum
-        )
-    actor.descend(critics.action_gradients(-gradients), ent_coef / batch_size)
-    return metrics | {"actor_loss": -ent_coef * entropy - value}
+    return metrics

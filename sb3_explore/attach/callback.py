@@ -26,8 +26,9 @@ from sb3_explore.core import Bonus
 from sb3_explore.errors import UsageError
 from sb3_explore.experience import patches
 from sb3_explore.experience.recorder import taken_actions
-from sb3_explore.experience.replay import draws_uniformly, end_windows
+from sb3_explore.experience.replay import draws_uniformly
 from sb3_explore.experience.sampler import Sampler, discounts_of
+from sb3_explore.experience.windows import end_windows
 from sb3_explore.features.spaces import batches_at_once
 from sb3_explore.formulas.returns import discounted_sum
 from sb3_explore.networks.modules import rescale

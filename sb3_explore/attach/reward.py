@@ -18,7 +18,7 @@ from sb3_explore.core import Bonus, Observations, Transitions
 from sb3_explore.errors import UsageError, check_number, require_finite_rewards
 from sb3_explore.experience.recorder import Recorder
 from sb3_explore.experience.replay import ReplayNotes, stored_steps
-from sb3_explore.experience.sampler import Windows
+from sb3_explore.experience.windows import Windows
 from sb3_explore.formulas import ones
 
 #: A number, a schedule of the remaining progress, or None for the automatic scale.

@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any, TypeAlias, cast
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, VecNormalize
 
@@ -111,6 +113,22 @@ def changing_logits(distribution: Any, change: Callable[[Any], Any]) -> Iterator
     """Have one of SB3's discrete distributions take ``change(logits)``, whatever the policy did to make them."""
     own = distribution.proba_distribution
     undo = _replace(distribution, "proba_distribution", lambda action_logits: own(change(action_logits)))
+    try:
+        yield
+    finally:
+        undo()
+
+
+@contextmanager
+def drawing_with(distribution: Any, noise: np.ndarray | None) -> Iterator[None]:
+    """Have SAC's usual distribution take this standard normal noise. Any other draws its own."""
+
+    def sample() -> th.Tensor:
+        normal = distribution.distribution
+        return th.tanh(normal.mean + normal.stddev * th.as_tensor(noise, device=normal.mean.device))
+
+    is_usual = type(distribution) is SquashedDiagGaussianDistribution and noise is not None
+    undo = _replace(distribution, "sample", sample) if is_usual else nothing_to_undo
     try:
         yield
     finally:

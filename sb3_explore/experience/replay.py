@@ -99,20 +99,6 @@ def stored_steps(buffer: ReplayBuffer, indices: np.ndarray) -> Transitions:
     return Transitions(observations, actions, following, factors)
 
 
-def end_windows(buffer: ReplayBuffer, observations: Observations, was_reset: bool) -> None:
-    """Mark the last row as a time limit wherever the environment has not gone on from it.
-
-    Otherwise an n-step window would run from the episode that the last ``learn`` left open into a new one.
-    """
-    if getattr(buffer, "n_steps", 1) > 1 and buffer.size():
-        last = buffer.pos - 1
-        moved = (buffer.next_observations[last].reshape(observations.shape) != observations).reshape(buffer.n_envs, -1)
-        cut = (was_reset | moved.any(axis=1)) & (buffer.dones[last] == 0)
-        buffer.dones[last, cut] = 1
-        # A buffer that ignores time limits never rewrites this mark, which would outlive its row.
-        buffer.timeouts[last, cut] = buffer.handle_timeout_termination
-
-
 class ReplayNotes:
     """What a bonus needs of a replay row that the row does not hold. Stored files pin these attributes of the buffer:
 

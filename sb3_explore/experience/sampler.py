@@ -6,16 +6,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore.core import Observations
 from sb3_explore.errors import UsageError
 from sb3_explore.experience import patches
+from sb3_explore.experience.hindsight import can_relabel, relabel
 from sb3_explore.experience.masks import keeps_masks, next_masks
 from sb3_explore.experience.replay import gather_observations, is_stock_buffer, next_observations
+from sb3_explore.experience.windows import Windows, longest_window, where_drawn, windows_from
 from sb3_explore.features.spaces import batches_at_once
-from sb3_explore.formulas.returns import n_step_weights, outlier_limit
+from sb3_explore.formulas.returns import outlier_limit
 
 Batch = TypeVar("Batch")
 
@@ -25,32 +27,6 @@ _LEAST_STORED_ROWS = 1024
 _STORED_OVER_WAITING = 32
 # Outliers are looked for anew when replay has gained this share of rows.
 _SHARE_BETWEEN_LOOKS = 1 / 16
-
-
-class Windows(NamedTuple):
-    """The steps whose rewards a sample sums: one a row, or for n-step returns up to n.
-
-    :param indices: of every step that counts, row by row. They are also where its named columns are read.
-    :param weights: None for one step a row; else [rows, n], with γᵏ for each step that counts and 0 for the others
-    """
-
-    indices: np.ndarray
-    weights: np.ndarray | None = None
-
-    def sums(self, rewards: np.ndarray) -> np.ndarray:
-        """Return each row's discounted sum of these rewards, which are one a step."""
-        if self.weights is None:
-            return rewards
-        terms = np.zeros(self.weights.shape)
-        terms[self.weights > 0] = rewards
-        return np.einsum("ij,ij->i", terms, self.weights)
-
-    def ends(self) -> tuple[np.ndarray, Any]:
-        """Return the index of each row's last step, and how many steps the row has."""
-        if self.weights is None:
-            return self.indices, 1
-        lengths = np.count_nonzero(self.weights, axis=1)
-        return self.indices.take(lengths.cumsum() - 1), lengths
 
 
 class Sample(NamedTuple):
@@ -102,26 +78,27 @@ class Sampler:
         :param for_agent: end each n-step window at the explorer's first step, since the agent would not go on that way
         """
         buffer, is_masked = self.buffer, keeps_masks(self.buffer)
-        if not is_stock_buffer(buffer):
+        if not (is_stock_buffer(buffer) or can_relabel(buffer)):
             (own,), windows = self.draw_own(size, 1, normalizer, needs_windows or is_masked)
             actions, rewards = own.actions.numpy(force=True), own.rewards.numpy(force=True).ravel()
             masks = next_masks(buffer, windows.ends()[0]) if is_masked and windows is not None else None
             following = own.next_observations
             return Sample(own.observations, actions, rewards, following, discounts_of(own, gamma), windows, masks)
-        first = last = self._uniform_indices(size) if self._pairs is None else self._pairs.draw(size)
-        windows, discounts = self._windows(first, for_agent, is_masked), gamma
-        if windows.weights is not None:
-            last, lengths = windows.ends()
-            discounts = buffer.gamma**lengths  # type: ignore[attr-defined]
+        first = where_drawn(buffer, self._uniform_indices(size) if self._pairs is None else self._pairs.draw(size))
+        gamma = getattr(buffer, "gamma", gamma)
+        windows = windows_from(buffer, first, gamma, for_agent, is_masked)
+        last, lengths = windows.ends()
         observations = gather_observations(buffer.observations, first, buffer.observation_space)
         following, rewards = next_observations(buffer, last), buffer.rewards.take(windows.indices)
+        if isinstance(buffer, HerReplayBuffer):
+            relabel(buffer, windows, observations, following, rewards)
         if normalizer is not None:
             observations, following = normalizer.normalize_obs(observations), normalizer.normalize_obs(following)
             rewards = normalizer.normalize_reward(rewards)
-        goes_on = buffer.dones.take(last) <= buffer.timeouts.take(last)
+        discounts = (buffer.dones.take(last) <= buffer.timeouts.take(last)) * gamma**lengths
         actions = buffer.actions.reshape(buffer.rewards.size, -1).take(first, axis=0)
         masks = next_masks(buffer, last) if is_masked else None
-        return Sample(observations, actions, windows.sums(rewards), following, goes_on * discounts, windows, masks)
+        return Sample(observations, actions, windows.sums(rewards), following, discounts, windows, masks)
 
     def draw_own(
         self, batch_size: int, count: int, normalizer: VecNormalize | None, needs_windows: bool = True
@@ -138,7 +115,9 @@ class Sampler:
             raise UsageError(
                 f"Cannot tell which rows {name} sampled: it must read self.actions[rows, envs] once a row."
             )
-        return samples, self._windows(np.concatenate(indices))
+        first = np.concatenate(indices)
+        has_windows = getattr(buffer, "n_steps", 1) > 1 and not isinstance(buffer, DictReplayBuffer)
+        return samples, windows_from(buffer, first, buffer.gamma) if has_windows else Windows(first)  # type: ignore[attr-defined]
 
     def _uniform_indices(self, size: int) -> np.ndarray:
         """Draw the rows that a plain buffer's own ``sample`` would draw."""
@@ -148,25 +127,6 @@ class Sampler:
         else:
             rows = np.random.randint(0, buffer.size(), size)
         return rows if buffer.n_envs == 1 else rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
-
-    def _windows(self, indices: np.ndarray, for_agent: bool = False, is_masked: bool = False) -> Windows:
-        """Return the windows that begin at these steps. As in SB3, they stop at an episode's end or the newest row.
-
-        :param is_masked: stop one step before a time limit, at the last state whose mask is known
-        """
-        buffer = self.buffer
-        if (n_steps := getattr(buffer, "n_steps", 1)) == 1:
-            return Windows(indices)
-        indices = (indices[:, None] + np.arange(0, n_steps * buffer.n_envs, buffer.n_envs)) % buffer.rewards.size
-        ends = np.logical_or(buffer.dones.take(indices), buffer.timeouts.take(indices))
-        ends |= indices // buffer.n_envs == (buffer.pos - 1) % buffer.buffer_size
-        if for_agent and (exploring := getattr(buffer, "exploring", None)) is not None:
-            ends |= exploring.take(indices)
-        if is_masked:
-            is_unknown = ~next_masks(buffer, indices[:, 1:]).any(axis=2)
-            ends[:, :-1] |= np.logical_and(is_unknown, buffer.timeouts.take(indices[:, 1:]))
-        weights = n_step_weights(ends, buffer.gamma)  # type: ignore[attr-defined]
-        return Windows(indices[weights > 0], weights)
 
     def centring_discounts(self, discounts: np.ndarray) -> np.ndarray:
         """Return the discounts that tell what a constant value would predict of these rows' rewards.
@@ -182,7 +142,7 @@ class Sampler:
             return math.inf  # the sampled rewards are not the stored ones
         if (buffer.pos - self._limit_row) % buffer.buffer_size >= _SHARE_BETWEEN_LOOKS * rows:
             terminated = buffer.dones[:rows] > buffer.timeouts[:rows]
-            self._limit = outlier_limit(buffer.rewards[:rows], terminated, getattr(buffer, "n_steps", 1))
+            self._limit = outlier_limit(buffer.rewards[:rows], terminated, longest_window(buffer))
             self._limit_row = buffer.pos
         return self._limit
 
@@ -190,7 +150,8 @@ class Sampler:
         """Return how many batches may be drawn in one call of :meth:`draw`."""
         buffer = self.buffer
         # With several environments, one large draw would use the random numbers in another order than SB3 does.
-        if not is_stock_buffer(buffer) or 1 < buffer.n_envs < _LEAST_STORED_ROWS / max(buffer.size(), 1):
+        is_early = 1 < buffer.n_envs < _LEAST_STORED_ROWS / max(buffer.size(), 1)
+        if is_early or not (is_stock_buffer(buffer) or can_relabel(buffer)):
             return 1
         return batches_at_once(buffer.observation_space, batch_size)
 

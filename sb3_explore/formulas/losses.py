@@ -95,6 +95,11 @@ def lowest_value(values: np.ndarray) -> Loss:
     return Loss(float(gradient.ravel().dot(values.ravel())), gradient)
 
 
+def mean_value(values: np.ndarray) -> Loss:
+    """Return the mean over the rows and the critics."""
+    return Loss(float(values.mean()), np.full(values.shape, 1 / values.size, np.float32))
+
+
 def flat_indices(table: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Return where one column of each row lies in the flattened table."""
     return multiples(table.shape[1], len(table)) + columns

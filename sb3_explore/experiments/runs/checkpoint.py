@@ -37,6 +37,7 @@ _APPENDED = (
     "next_observations",
     "next_forbidden",
     "exploring",
+    "repeats",
     "actions",
     "rewards",
     "dones",

@@ -121,6 +121,10 @@ def _bonus_coef(name: str, value: Any) -> Any:
     return value if is_none(value) or is_word(value, "auto") else _number_or_schedule(name, value)
 
 
+def _auto_or(rule: Rule) -> Rule:
+    return lambda name, value: "auto" if is_word(value, "auto") else rule(name, value)
+
+
 def _ent_coef(name: str, value: Any) -> Any:
     if isinstance(value, dict):
         return _number_or_schedule(name, value)
@@ -210,6 +214,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("exploration_initial_eps", "exploration_final_eps"), partial(check_number, low=0, high=1)),
     **dict.fromkeys(("max_grad_norm", "target_kl", "exploration_fraction"), _positive),
     "ent_coef": _ent_coef,
+    "noise_repeat": _auto_or(check_integer),
+    "clipped_double_q": _auto_or(check_bool),
     "action_noise": partial(check_number, low=0),
     "buffer_size": _count(high=100_000_000),
     **dict.fromkeys(("batch_size", "n_steps", "n_epochs", "n_critic_updates"), _count(high=_MAX_STEPS)),

@@ -135,8 +135,6 @@ def _general_preset(algorithm: str, task: Task, given: Table) -> Table:
     counts = [categories(part)[0].max() for part in parts(space) if isinstance(part, _CATEGORIES)]
     if max(counts, default=0) > _MOST_CATEGORIES:
         preset["policy_kwargs"][_KWARGS]["max_categories"] = _MOST_CATEGORIES
-    if isinstance(space, spaces.Dict) and not traits.on_policy:
-        preset["n_steps"] = 1  # SB3 has no n-step replay for a Dict
     if not (is_none(given.get("bonus_coef")) or is_word(given["bonus_coef"], "auto")):  # it is in the task's units
         del preset["normalize_reward"]
     policy = given.get("policy")

@@ -1,0 +1,52 @@
+"""Hindsight experience replay (Andrychowicz et al., 2017), on the arrays of SB3's ``HerReplayBuffer``.
+
+That buffer's own ``sample`` searches all of replay for each batch, knows no windows, and waits for an episode to end.
+"""
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.her import GoalSelectionStrategy
+
+from sb3_explore.experience.columns import gather
+from sb3_explore.experience.windows import Windows
+
+
+def can_relabel(buffer: ReplayBuffer) -> bool:
+    """Tell whether :func:`relabel` does what this buffer's settings ask for."""
+    return (
+        type(buffer) is HerReplayBuffer
+        and buffer.goal_selection_strategy is GoalSelectionStrategy.FUTURE
+        and not buffer.copy_info_dict
+        and vars(buffer).keys().isdisjoint(("add", "sample", "_sample_goals"))
+    )
+
+
+def relabel(buffer: Any, windows: Windows, observations: Any, following: Any, rewards: np.ndarray) -> None:
+    """Give the share ``her_ratio`` of the rows a goal that their episode went on to achieve. This works in place.
+
+    :param rewards: one for each step of the windows
+    """
+    last, lengths = windows.ends()
+    is_relabelled = np.random.random_sample(len(last)) < buffer.her_ratio
+    if not len(last := last[is_relabelled]):
+        return
+    achieved, shape = buffer.next_observations["achieved_goal"], following["achieved_goal"].shape[1:]
+    future = last + np.random.randint(_steps_left(buffer, last)) * buffer.n_envs
+    goals = gather(achieved, future % buffer.rewards.size, shape)
+    observations["desired_goal"][is_relabelled] = following["desired_goal"][is_relabelled] = goals
+    steps = is_relabelled.repeat(lengths)
+    goals = following["desired_goal"].repeat(lengths, axis=0)[steps]
+    arguments = gather(achieved, windows.indices[steps], shape), goals, [{}] * len(goals)
+    rewards[steps] = np.ravel(buffer.env.env_method("compute_reward", *arguments, indices=[0])[0])
+
+
+def _steps_left(buffer: Any, indices: np.ndarray) -> np.ndarray:
+    """Return how many steps each episode has from these on. Of one that is partly overwritten, that is not known."""
+    rows, envs = np.divmod(indices, buffer.n_envs)
+    starts, lengths = buffer.ep_start.take(indices), buffer.ep_length.take(indices)
+    is_running = (lengths == 0) & (starts == buffer._current_ep_start[envs])
+    last_rows = np.where(lengths, starts + lengths - 1, np.where(is_running, buffer.pos - 1, rows))
+    return (last_rows - rows) % buffer.buffer_size + 1
