@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -35,6 +36,7 @@ from sb3_explore.algorithms.ppo_update import (
     minibatches,
     rows_by_env,
     shuffled_rows,
+    shuffled_sequences,
     summarize_epochs,
     update_ppo,
 )
@@ -45,7 +47,7 @@ from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.core import migrations
 from sb3_explore.core.bonus import derive_seed
 from sb3_explore.core.transitions import join, take
-from sb3_explore.errors import check_bool, check_number
+from sb3_explore.errors import UsageError, check_bool, check_integer, check_number
 from sb3_explore.experience import patches
 from sb3_explore.experience.columns import write_columns
 from sb3_explore.features.spaces import batches_at_once
@@ -80,6 +82,7 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
     :param value_gae_lambda: the λ of both critics' targets; ``gae_lambda``, that of the advantages, if left out
     :param value_learning_rate: the task critic's; ``learning_rate`` if left out
     :param bonus_value_learning_rate: the bonus critic's; ``learning_rate`` if left out
+    :param bptt_steps: for a GRU policy, the length of the sequences that gradients go back through
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = PPO.policy_aliases | {
@@ -104,12 +107,13 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         value_gae_lambda: float | None = None,
         value_learning_rate: float | Schedule | None = None,
         bonus_value_learning_rate: float | Schedule | None = None,
+        bptt_steps: int = 1,
         **kwargs: Any,
     ) -> None:
         self._set_bonus(bonus, bonus_coef, reward_coef, bonus_kwargs, normalize_reward)
         self.bonus_gamma, self.episodic_bonus, self.value_gae_lambda = bonus_gamma, episodic_bonus, value_gae_lambda
         self.value_learning_rate, self.bonus_value_learning_rate = value_learning_rate, bonus_value_learning_rate
-        self.normalize_bonus = normalize_bonus
+        self.normalize_bonus, self.bptt_steps = normalize_bonus, bptt_steps
         is_stock_ppo = (bonus is None or bonus_coef == 0) and not self.normalize_reward
         self.normalize_actions = not is_stock_ppo if normalize_actions is None else normalize_actions
         super().__init__(policy, env, *args, **kwargs)
@@ -123,6 +127,11 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 0, 1)
         check_bool("normalize_actions", self.normalize_actions)
+        self.bptt_steps = check_integer("bptt_steps", self.bptt_steps)
+        if self.bptt_steps > 1 and not issubclass(self.policy_class, MlpGruPolicy):
+            raise UsageError(
+                f"bptt_steps needs a policy with a memory, such as MlpGruPolicy, not {self.policy_class.__name__}."
+            )
         super()._setup_model()
         self._networks, self._recent_rewards = (PPONetworks(), PPONetworks()), RecentRewards()
         self._forget_steps()
@@ -258,7 +267,11 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
             size = self.batch_size * batches_at_once(buffer.observation_space, self.batch_size)
             only_explores = self.bonus is not None and self.bonus_coef is None
             entropy_factor = 1 + EXPLORER_WEIGHT if only_explores else 1
-            self._train_player(False, lambda: shuffled_rows(buffer, size), self.batch_size, entropy_factor)
+            if self.bptt_steps == 1:
+                epoch_rows = partial(shuffled_rows, buffer, size)
+            else:
+                epoch_rows = partial(shuffled_sequences, rows_by_env(buffer), self.bptt_steps, size)
+            self._train_player(False, epoch_rows, self.batch_size, entropy_factor)
             self._waiting = [], []
         else:
             self._train_both(rows_by_env(buffer), buffer.exploring)
@@ -286,7 +299,7 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         entropy_factor = 1 + EXPLORER_WEIGHT if explores or episodes else 1
         if only_imitates:
             rows["advantages"][:] = entropy_factor = 0
-        self._train_player(explores, lambda: [take(rows, np.random.permutation(count))], size, entropy_factor)
+        self._train_player(explores, partial(shuffled_sequences, rows, self.bptt_steps, count), size, entropy_factor)
         if not explores:
             self._imitate(episodes)
 

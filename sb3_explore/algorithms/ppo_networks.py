@@ -224,17 +224,17 @@ class FlatActorCritic:
 
 
 class FlatGruActorCritic(FlatActorCritic):
-    """The trunk, and on its outputs a plain actor and critics. It takes observations paired with states."""
+    """The trunk, and on its outputs a plain actor and critics. It takes what ``MlpGruPolicy.latent`` does."""
 
     def __init__(self, mlps: Sequence[Mlp], policy: MlpGruPolicy) -> None:
         self._trunk = FlatGru(mlps[0])
         super().__init__([mlp._replace(encode=self._latent) for mlp in mlps[1:]], policy, may_stack=False)
 
     def _latent(self, inputs: Any) -> np.ndarray:
-        return self._trunk.predict((self._trunk.encode(inputs[0]), inputs[1]))
+        return self._trunk.predict((self._trunk.encode(inputs[0]), *inputs[1:]))
 
     def encode(self, observations: Any, actions: Any) -> list[Any]:
-        return [self._distribution.action_rows(actions), self._trunk.encode(observations[0]), observations[1]]
+        return [self._distribution.action_rows(actions), self._trunk.encode(observations[0]), *observations[1:]]
 
     def forward(self, inputs: Sequence[np.ndarray], masks: np.ndarray | None = None) -> Outputs:
         return super().forward([inputs[0], *[self._trunk.forward(inputs[1:])] * len(self._towers)], masks)

@@ -178,10 +178,28 @@ def shuffled_rows(buffer: DualRolloutBuffer, size: int | None, *columns: str) ->
 
 
 def rows_by_env(buffer: DualRolloutBuffer) -> Rows:
-    """Return a rollout of two policies as arrays that list one environment after another."""
+    """Return a rollout as arrays that list one environment after another.
+
+    ``sequence_starts`` marks the rows that do not follow on from the one before. Players change only at such rows.
+    """
     (rows,) = shuffled_rows(buffer, None, "task_rewards", "discounts")
     order = buffer.sampled_indices.argsort()
-    return map_arrays(lambda x: (x.numpy(force=True) if th.is_tensor(x) else x)[order], rows)
+    rows = map_arrays(lambda x: (x.numpy(force=True) if th.is_tensor(x) else x)[order], rows)
+    starts, is_first = buffer.episode_starts.T > 0, np.arange(buffer.buffer_size) == 0
+    return rows | {"episode_starts": starts.ravel(), "sequence_starts": (starts | is_first).ravel()}
+
+
+def shuffled_sequences(rows: Rows, bptt_steps: int, size: int) -> Iterator[Rows]:
+    """Shuffle rows in sequences of at most ``bptt_steps``, and yield ``size`` rows at a time."""
+    count = len(rows["actions"])
+    if bptt_steps == 1:
+        order = np.random.permutation(count)
+    else:
+        # The cuts move, so that no two steps are apart in every epoch.
+        starts = rows["sequence_starts"] | (np.arange(count) % bptt_steps == np.random.randint(bptt_steps))
+        order = np.random.permutation(starts.sum())[starts.cumsum() - 1].argsort(kind="stable")
+        rows = rows | {"inputs": (*rows["inputs"], starts)}
+    return (take(rows, order[start : start + size]) for start in range(0, count, size))
 
 
 def minibatches(

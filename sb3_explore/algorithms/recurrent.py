@@ -1,7 +1,7 @@
 """PPO's policies with a memory. Stored models name these classes.
 
-The GRU is trained one step from the state that it had in the rollout, as in DEIR (Wan et al., 2023). No gradient goes
-back through time, so minibatches shuffle freely and cost little more than without a memory.
+The GRU is trained on sequences of steps, each from the state that it had in the rollout. That is truncated
+backpropagation through time, or with sequences of one step the update of DEIR (Wan et al., 2023).
 """
 
 import math
@@ -20,9 +20,11 @@ from torch import nn
 
 from sb3_explore.algorithms.masking import predict_with_masks
 from sb3_explore.errors import UsageError, check_bool, check_integer
+from sb3_explore.networks.gru import pack
 
-#: Observations, and the GRU's states from before them, which are [rows, gru_hidden_size].
-WithStates: TypeAlias = tuple[PyTorchObs, th.Tensor]
+#: Observations, and the GRU's states from before them, which are [rows, gru_hidden_size]. If the rows form sequences,
+#: a third tensor is true where one starts.
+WithStates: TypeAlias = tuple[PyTorchObs, th.Tensor] | tuple[PyTorchObs, th.Tensor, th.Tensor]
 
 _MOST_UNITS = 8192
 
@@ -35,9 +37,18 @@ class GruTrunk(nn.Module):
         self.encoder, self.gru = nn.Sequential(*encoder), nn.GRUCell(encoded_dim, hidden_size)
         self.features_dim = encoded_dim + hidden_size
 
-    def forward(self, features: th.Tensor, states: th.Tensor) -> th.Tensor:
+    def forward(self, features: th.Tensor, states: th.Tensor, starts: th.Tensor | None = None) -> th.Tensor:
+        """:param starts: true where a sequence starts. Any other row takes its state from the row before."""
         encoded = self.encoder(features)
-        return th.cat([encoded, self.gru(encoded, states)], dim=1)
+        following = self.gru(encoded, states) if starts is None else self._unroll(encoded, states, starts)
+        return th.cat([encoded, following], dim=1)
+
+    def _unroll(self, encoded: th.Tensor, states: th.Tensor, starts: th.Tensor) -> th.Tensor:
+        order, inverse, steps = pack(starts.numpy(force=True))
+        states, outputs = states[order], []
+        for inputs in encoded[order].split([rows.stop - rows.start for rows in steps]):
+            outputs.append(states := self.gru(inputs, states[: len(inputs)]))
+        return th.cat(outputs)[inverse]
 
 
 class MlpGruPolicy(ActorCriticPolicy):
@@ -89,7 +100,7 @@ class MlpGruPolicy(ActorCriticPolicy):
         """Return what the actor and the critics read."""
         if not isinstance(obs, tuple):
             raise UsageError(f"{type(self).__name__} takes a pair of observations and states. Use it in DualCriticPPO.")
-        return self.trunk(self.extract_features(obs[0]), obs[1])
+        return self.trunk(self.extract_features(obs[0]), *obs[1:])
 
     def _distribution(self, latent: th.Tensor) -> Distribution:
         return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(latent))
