@@ -13,7 +13,7 @@ from sb3_explore.algorithms.turns import RECENT_EPISODES, Turn, Turns, return_to
 from sb3_explore.core.transitions import join, map_arrays, take
 from sb3_explore.formulas.returns import discounted_sum
 
-_COLUMNS = ("inputs", "actions", "task_rewards", "discounts", "masks")
+_COLUMNS = ("inputs", "actions", "task_rewards", "discounts", "episode_starts", "masks")
 # In how many of the agent's updates an episode of the explorer's is used. One that it can match may have been luck.
 _USES, _USES_OF_A_FIND = 4, 16
 _MOST_ROWS = 8192
@@ -107,13 +107,17 @@ def teaches_nothing(rows: Rows, latest: Sequence[float]) -> bool:
 
 
 def as_agents_rows(episodes: Sequence[Episode], actor: PPOActor) -> Rows:
-    """Join episodes, with a column for their ``ends``. A GRU's states become those that the agent would have had."""
-    rows, lengths = join([episode.rows for episode in episodes]), np.array(list(map(len, episodes)))
-    starts, ends = lengths.cumsum() - lengths, np.zeros(lengths.sum(), bool)
-    ends[lengths.cumsum() - 1] = True
+    """Join episodes, with a column for their ``ends``. A GRU's states become those that the agent would have had.
+
+    A lost life is an end too, as it is in a rollout.
+    """
+    rows = join([episode.rows for episode in episodes])
+    ends = np.roll(rows["episode_starts"], -1)
+    ends[np.cumsum(list(map(len, episodes))) - 1] = True
     if isinstance(rows["inputs"], tuple):
         observations, states = rows["inputs"]
-        states[starts] = 0
+        starts = np.flatnonzero(np.roll(ends, 1))
+        lengths, states[starts] = np.diff(starts, append=len(ends)), 0
         for step in range(lengths.max() - 1):
             now = starts[lengths > step + 1] + step
             states[now + 1] = actor.act(take(observations, now), states[now])[2]

@@ -141,7 +141,7 @@ def test_imitation_leaves_an_action_that_was_forbidden_alone(policy, activation)
     model, episodes = tiny(DualCriticPPO, policy=policy, **layers(activation)), BetterEpisodes()
     inputs = POINTS[:8] if policy == "MlpPolicy" else (POINTS[:8], np.zeros((8, 64), np.float32))
     rows = {"inputs": inputs, "actions": np.zeros((8, 1)), "masks": np.tile([True, False, True], (8, 1))}
-    episodes.add_rollout(rows, 1, [(7, Turn(0, True, 1.0))], [0.0])
+    episodes.add_rollout(rows | {"episode_starts": np.zeros(8, bool)}, 1, [(7, Turn(0, True, 1.0))], [0.0])
     rows = as_agents_rows(episodes.use(Turns(), only_fresh=False), model._actor(False))
     imitate(model._actor_critic(False), rows, np.ones(8), 1.0, None)
     assert model.policy.action_net.bias.sign().tolist() == [1, 0, -1]

@@ -13,7 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_explore import Bonus, BonusDQN, BonusSAC, DualCriticPPO, from_preset
-from sb3_explore.algorithms.imitation import BetterEpisodes, Episode, as_agents_rows, imitation_weights
+from sb3_explore.algorithms.imitation import BetterEpisodes, as_agents_rows, imitation_weights
 from sb3_explore.algorithms.turns import Turn, Turns
 from tests.toys import FORCES, AtRolloutEnd, Probe, envs_for, scripted_envs, tiny, weights
 
@@ -196,17 +196,18 @@ def test_an_explorers_episode_is_pieced_together_and_used_up(total_reward, has_f
     assert used == [[6, 7, 14]] * uses
 
 
-def test_the_agent_imitates_with_its_own_memory():
+def test_the_agent_imitates_with_its_own_memory_and_a_lost_life_is_an_end():
     model = tiny(DualCriticPPO, policy="MlpGruPolicy", policy_kwargs={"gru_hidden_size": 3})
-    observations = np.random.default_rng(0).uniform(-1, 1, (5, 2)).astype(np.float32)
-    parts = [
-        {"inputs": (part, np.ones((len(part), 3), np.float32)), "actions": part} for part in np.split(observations, [2])
-    ]
-    rows = as_agents_rows([Episode(Turn(0, True, 0), part) for part in parts], model._actor(explores=False))
+    observations, episodes = np.random.default_rng(0).uniform(-1, 1, (7, 2)).astype(np.float32), BetterEpisodes()
+    rows = {"inputs": (observations, np.ones((7, 3), np.float32)), "actions": observations}
+    rows["episode_starts"] = np.arange(7) == 4  # the first turn starts within an episode, and the second loses a life
+    episodes.add_rollout(rows, 1, [(1, Turn(0, True, 1)), (6, Turn(0, True, 2))], [0.0])
+    rows = as_agents_rows(episodes.use(Turns(), only_fresh=False), model._actor(explores=False))
     state = None
-    for observation in observations[2:4]:
+    for observation in observations[4:6]:
         state = model.predict(observation, state)[1]
-    assert_allclose(rows["inputs"][1][[0, 2, 4]], [[0] * 3, [0] * 3, state[0].ravel()], atol=1e-6)
+    assert_allclose(rows["inputs"][1][[0, 2, 4, 6]], [*[[0] * 3] * 3, state[0].ravel()], atol=1e-6)
+    assert np.flatnonzero(rows["ends"]).tolist() == [1, 3, 6]
 
 
 def test_with_no_reward_to_learn_from_ppos_agent_keeps_what_it_can_do():
