@@ -275,7 +275,7 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
             self._waiting = [], []
         else:
             self._train_both(rows_by_env(buffer), buffer.exploring)
-        for name, value in (self._learning_rates() | self._fit_metrics()).items():
+        for name, value in self._fit_metrics().items():
             self.logger.record(f"train/{name}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
@@ -331,6 +331,8 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         if critic is not None:
             policy_rate = policy.optimizer.param_groups[0]["lr"]
             update_learning_rate(critic.train().optimizer, rates.get("bonus_value_learning_rate", policy_rate))
+        for name, rate in rates.items():
+            self.logger.record(f"train/{name}", rate)
         settings = PPOSettings(
             clip_range=FloatSchedule(self.clip_range)(progress),
             clip_range_vf=None if self.clip_range_vf is None else FloatSchedule(self.clip_range_vf)(progress),
