@@ -57,14 +57,14 @@ class Acted(NamedTuple):
 
 
 class StepLocals(dict[str, Any]):
-    """A callback's ``locals``. SB3's three tensors cost as much as a step, so they are made when it reads them."""
+    """A callback's ``locals``. SB3's three tensors cost as much as a step, so each is made when it is read."""
 
-    make_tensors: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+    make_tensor: Callable[[str, Mapping[str, Any]], Any] | None = None
 
     def __missing__(self, name: str) -> Any:
-        if name not in self._on_demand() or self.make_tensors is None:
+        if name not in self._on_demand() or self.make_tensor is None:
             raise KeyError(name)
-        return self.make_tensors(self)[name]
+        return self.make_tensor(name, self)
 
     def _on_demand(self) -> list[str]:
         has = super().__contains__
@@ -119,7 +119,7 @@ class BonusOnPolicy(WithMasks, WithExplorer, OnPolicyAlgorithm):
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             shown = StepLocals(locals())
-            shown.make_tensors = self._step_tensors
+            shown.make_tensor = self._step_tensor
             callback.on_training_start(shown, globals())
             assert self.env is not None
             while self.num_timesteps < total_timesteps:
@@ -163,6 +163,7 @@ class BonusOnPolicy(WithMasks, WithExplorer, OnPolicyAlgorithm):
                 write_columns(buffer, n_steps, {"exploring": turns.acting})
             if (action_masks := mask_reader.read()) is not None:
                 write_columns(buffer, n_steps, {"masks": action_masks})
+            last_obs = self._last_obs
             actions, states = self._act(n_steps, acted, action_masks)
             clipped_actions = self._within_bounds(actions) if is_box else actions
             new_obs, rewards, dones, infos = env.step(clipped_actions)
@@ -172,17 +173,15 @@ class BonusOnPolicy(WithMasks, WithExplorer, OnPolicyAlgorithm):
                 continue_training = callback.on_step()
             if reward is not None:
                 reward.record(clipped_actions, new_obs, rewards, dones, infos)
-            if turns is not None:
+            if continue_training or turns is not None:  # SB3 leaves out the step on which a callback stops
                 self._ended_turns += [(n_steps, turn) for turn in self._note_step(rewards, dones, infos)]
-            elif continue_training:
-                self._update_info_buffer(infos, dones)
             if not continue_training:
                 self._finish_with_steps()
                 return False
             if True in dones.tolist():  # several times as quick as any()
                 finals.update(_finals_at_time_limits(n_steps, dones, infos, states))
             if has_own_add:
-                estimates = itemgetter("values", "log_probs")(self._step_tensors(locals()))
+                estimates = self._step_tensor("values", locals()), self._step_tensor("log_probs", locals())
                 buffer.add(self._last_obs, actions, rewards, self._last_episode_starts, *estimates)
             else:
                 buffer.store(self._last_obs, actions, rewards, self._last_episode_starts)
@@ -196,7 +195,7 @@ class BonusOnPolicy(WithMasks, WithExplorer, OnPolicyAlgorithm):
             self._measure_inputs(buffer.in_order(buffer.observations))
         if not has_own_add:
             self._store_estimates(acted)
-        acted.clear()  # which would live on in the callback's locals
+        del acted[:-2]  # they live on in the callback's locals, whose tensors need only the last step
         last = with_states(self._last_obs, self._last_states)
         ends = RolloutEnds(tuple(zip(*finals, strict=True)), join(list(finals.values())) if finals else None, last)
         values = th.as_tensor(self._compute_advantages(ends)[:, None], device=self.device)
@@ -242,20 +241,25 @@ class BonusOnPolicy(WithMasks, WithExplorer, OnPolicyAlgorithm):
         space: Any = self.action_space
         return np.minimum(np.maximum(actions, space.low[None]), space.high[None])
 
-    def _step_tensors(self, step: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the tensors that SB3 has at each step, from the other locals of that step."""
+    def _step_tensor(self, name: str, step: Mapping[str, Any]) -> Any:
+        """Return one of the tensors that SB3 has at each step, from the other locals of that step."""
+        if name == "obs_tensor":
+            return obs_as_tensor(step["last_obs"], self.device)
         latest = [own for own in step["acted"][-2:] if own.step == step["n_steps"]]
+        log_probs, values = zip(*(own.estimates(own.outputs, step["actions"]) for own in latest), strict=True)
         acting = self._acting(step["n_steps"])
-        each = [own.estimates(own.outputs, step["actions"]) for own in latest]
-        log_probs = np.where(acting, each[-1][0], each[0][0])
-        values = self._values(with_states(self._last_obs, self._last_states), acting)
-        arrays = self._last_obs, values[:, None], log_probs
-        return {name: obs_as_tensor(array, self.device) for name, array in zip(_ON_DEMAND, arrays, strict=True)}
+        if name == "log_probs":
+            array = np.where(acting, log_probs[-1], log_probs[0])
+        elif any(own is None for own in values):  # the NumPy back end acts without its critic
+            array = self._values(with_states(self._last_obs, self._last_states), acting)[:, None]
+        else:
+            array = np.where(acting, values[-1], values[0])[:, None]
+        return obs_as_tensor(array, self.device)
 
     def _acting(self, index: Any) -> np.ndarray:
         """Tell where the explorer acted, for an index of the rollout's [steps, environments]."""
         buffer = self.rollout_buffer
-        return (np.zeros(buffer.rewards.shape, bool) if buffer.exploring is None else buffer.exploring)[index]
+        return (np.broadcast_to(False, buffer.rewards.shape) if buffer.exploring is None else buffer.exploring)[index]
 
     def _values(self, inputs: Any, acting: np.ndarray) -> np.ndarray:
         """Return the task's value of each row, by the critic of the policy that acts there."""

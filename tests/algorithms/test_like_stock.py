@@ -1,6 +1,7 @@
 """What works on a stock SB3 model works on ours."""
 
 from copy import deepcopy
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -139,6 +140,26 @@ def test_a_callback_sees_the_locals_that_stock_shows(ours, stock, activation):
         for name in names:
             assert type(own[name]) is type(expected[name])
             assert_allclose(np.asarray(own[name], float), np.asarray(expected[name], float), atol=1e-5, err_msg=name)
+
+
+def test_after_a_rollout_a_callback_still_sees_the_last_steps_tensors():
+    def tensors(algorithm):
+        callback = AtRolloutEnd(lambda _: [callback.locals[name] for name in ("obs_tensor", "values", "log_probs")])
+        tiny(algorithm, scripted_envs(ONE_ENV)).learn(1, callback)
+        return callback.seen[0]
+
+    for own, expected in zip(tensors(DualCriticPPO), tensors(PPO), strict=True):
+        assert_allclose(own, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("activation", "runs"), [(nn.Tanh, 1), (nn.Softsign, 0)], ids=["numpy", "autograd"])
+def test_the_critic_runs_for_a_callback_only_if_acting_gave_no_values(activation, runs):
+    model, counts = tiny(DualCriticPPO, policy_kwargs={"net_arch": [8], "activation_fn": activation}), []
+    with patch.object(DualCriticPPO, "_values", side_effect=model._values) as values:
+        for callback in None, Curious():
+            model.learn(1, callback)
+            counts.append(values.call_count - sum(counts))
+    assert counts[1] - counts[0] == runs * model.n_steps
 
 
 @pytest.mark.parametrize("algorithm", [*OWN, BonusSAC])
