@@ -1,4 +1,5 @@
 from copy import deepcopy
+from importlib.util import find_spec
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +18,7 @@ from sb3_explore.algorithms.ppo_update import shuffled_sequences, update_ppo
 from sb3_explore.algorithms.recurrent import MlpGruPolicy
 from sb3_explore.core.transitions import join
 from sb3_explore.experiments import Settings, evaluate, train
+from sb3_explore.experiments.runs.agents import inherited_settings
 from sb3_explore.networks.gru import pack
 from tests.toys import (
     CHOICES,
@@ -246,6 +248,13 @@ def test_a_run_resumes_and_is_evaluated(tmp_path):
     train(Settings.resolve(settings, timesteps=256), tmp_path)
     assert train(Settings.resolve(settings, timesteps=512), tmp_path, resume=True)["timesteps"] == 512
     assert len(evaluate(tmp_path, 3)[0]) == 3
+    assert inherited_settings({"init": tmp_path})["bptt_steps"] == 32
+
+
+def test_popgyms_ids_need_no_module():
+    if find_spec("popgym") is None:
+        pytest.skip("popgym is not installed.")
+    assert Settings.resolve(env="popgym-RepeatPreviousEasy").env == "popgym-RepeatPreviousEasy-v0"
 
 
 @pytest.mark.parametrize("layers", [{"gru_hidden_size": 0}, {"encoder_arch": 8}, {"share_features_extractor": False}])

@@ -122,7 +122,7 @@ def test_a_setting_that_nothing_would_read_is_refused(given, cause):
 
 
 def test_naming_a_stock_policy_keeps_the_presets_inputs():
-    assert keywords(env="CartPole-v1", policy="MlpGruPolicy") == keywords(env="CartPole-v1")
+    assert keywords(env="CartPole-v1", policy="MlpGruPolicy") == keywords(env="CartPole-v1") | {"bptt_steps": 32}
 
 
 def test_the_general_preset_sees_through_the_vec_wrappers():

@@ -100,7 +100,7 @@ def inherited_settings(given: Mapping[str, Any]) -> Table:
     new = Settings.resolve(task, {key: given[key] for key in (*task, *_OF_THE_TASK, "preset") if key in given}, names)
     keys = list(_OF_THE_OBSERVATIONS)
     if new.algorithm == source.algorithm:
-        keys += [*_OF_THE_NETWORK, "normalize_reward", "sde_sample_freq"]
+        keys += [*_OF_THE_NETWORK, "normalize_reward", "sde_sample_freq", "bptt_steps"]
     if new.exploration == source.exploration:
         keys += ["bonus_coef", "bonus_kwargs"]
     if new.env == source.env:

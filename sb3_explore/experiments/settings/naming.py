@@ -26,6 +26,7 @@ _MODULES = {
     "ale/*": "ale_py",
     "*noframeskip*": "ale_py",
     "dm_control/*": "shimmy",
+    "popgym-*": "popgym",
 }
 _MINATAR = "minatar.gym"
 # These ids are too plain to import a package for, so they only get a hint.

@@ -17,8 +17,9 @@ from typing import Any
 import tomli
 from gymnasium import spaces
 
+from sb3_explore.algorithms.recurrent import MlpGruPolicy
 from sb3_explore.errors import check_bool
-from sb3_explore.experiments.algorithms import ALGORITHMS, algorithm_class, algorithm_name
+from sb3_explore.experiments.algorithms import ALGORITHMS, algorithm_class, algorithm_name, policy_class
 from sb3_explore.experiments.settings.held import instance_in
 from sb3_explore.experiments.settings.making import for_atari_kwargs
 from sb3_explore.experiments.settings.naming import registered_id
@@ -127,7 +128,7 @@ def _general_preset(algorithm: str, task: Task, given: Table) -> Table:
     if not traits.takes_bonus:
         return {"exploration": "noveld"}  # on raw inputs, it is easier to follow than tiles
     own = tables[algorithm]
-    preset = merge(tables["all"], without(own, ["continuous"]))
+    preset = merge(tables["all"], without(own, ["continuous", "recurrent"]))
     if isinstance(task.actions, spaces.Box):
         preset = merge(preset, own.get("continuous", {}))
     if any(map(is_code_grid, parts(space))) and not task.is_minigrid:
@@ -138,6 +139,8 @@ def _general_preset(algorithm: str, task: Task, given: Table) -> Table:
     if not (is_none(given.get("bonus_coef")) or is_word(given["bonus_coef"], "auto")):  # it is in the task's units
         del preset["normalize_reward"]
     policy = given.get("policy")
+    if "recurrent" in own and not is_none(policy) and issubclass(policy_class(algorithm, policy), MlpGruPolicy):
+        preset = merge(preset, own["recurrent"])
     has_own_extractor = isinstance(policy, type) or is_import_path(str(policy)) or "cnn" in str(policy).lower()
     return without(preset, ["policy_kwargs"] if has_own_extractor else [])
 
