@@ -1,9 +1,9 @@
-"""Write the README's and the docs' tables and curves from the stored results: python scripts/results_page.py"""
+"""Write the docs' tables and curves, and the suites' published results: python scripts/results_page.py"""
 
 import re
 from pathlib import Path
 
-from results import choosing, first_try, hard_tasks, missions, mountain_car, pictures, regret, two_policies
+from results import choosing, first_try, hard_tasks, missions, mountain_car, pictures, published, regret, two_policies
 from results.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,3 +27,4 @@ if __name__ == "__main__":
         page.write_text(with_tables(page, made), "utf-8")
     for study in first_try, mountain_car, hard_tasks, pictures:
         study.draw()
+    published.write()

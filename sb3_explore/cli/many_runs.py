@@ -3,7 +3,10 @@
 import argparse
 import shlex
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from sb3_explore.cli.options import (
     MONITORING,
@@ -12,17 +15,26 @@ from sb3_explore.cli.options import (
     settings_layers,
     whole_number,
 )
-from sb3_explore.errors import UsageError, unknown, without_passwords
+from sb3_explore.errors import UsageError, without_passwords
 from sb3_explore.experiments.output import say
 
 _TABLES = ["tune", "search"]
-_OF_THE_OBJECTIVE = ("seeds", "default_search")
+_OF_THE_COMPARISON = ("seeds", "workers", "evaluate", "published")
 _OF_THE_STUDY = ("trials", "workers", "study_name", "finalists", "finalist_seeds", "grace_period")
 
 
 def add_compare_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings_arguments(parser, several=True)
     add_monitoring_arguments(parser)
+    parser.add_argument(
+        "--suite", metavar="NAME", help="first-try, public, minigrid or bsuite; --env picks among its tasks"
+    )
+    parser.add_argument(
+        "--published", action=argparse.BooleanOptionalAction, help="show a suite's published results (default: yes)"
+    )
+    parser.add_argument(
+        "--trials", type=whole_number, metavar="N", help="first tune each row on each task, with N trials each"
+    )
     parser.add_argument("--seeds", type=whole_number, metavar="N", help="how many for each bonus (default: 5)")
     parser.add_argument("--seed", type=whole_number, metavar="N", help="the first of them (default: 0)")
     parser.add_argument("--stop-when-solved", action="store_true", default=None, help="stop each run at the target")
@@ -37,17 +49,25 @@ def add_compare_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_compare(args: argparse.Namespace) -> int:
-    """Compare bonuses over several seeds, in a table and a figure. The same command finishes what is missing."""
-    layers = settings_layers(args, "seed", "stop_when_solved", "seeds", "workers", "evaluate", *MONITORING)
+    """Compare bonuses or variants over seeds, in tables and figures. The same command finishes what is missing."""
+    layers = settings_layers(args, "suite", "seed", "stop_when_solved", *_OF_THE_COMPARISON, *MONITORING)
     # A settings file may hold these too.
-    options = {key: layer.pop(key) for layer in layers for key in ("seeds", "workers", "evaluate") if key in layer}
+    options = {key: layer.pop(key) for layer in layers for key in _OF_THE_COMPARISON if key in layer}
+    from sb3_explore.experiments import compare
     from sb3_explore.experiments.comparing.jobs import ERROR
-    from sb3_explore.experiments.comparing.runner import FILES, compare
+    from sb3_explore.experiments.comparing.report import FILES, RESULTS
+    from sb3_explore.experiments.comparing.variants import with_files_beside
 
-    if (args.out / FILES[0]).exists():
+    layers[0] = with_files_beside(layers[0], Path(args.config or "").parent)
+    run: Callable[..., Any] = compare
+    if args.trials is not None or any("tune" in layer for layer in layers):
+        from sb3_explore.tuning import tune_and_compare
+
+        run = partial(tune_and_compare, trials=args.trials)
+    if (args.out / RESULTS).exists():
         say(f"The comparison in {args.out} goes on, with its stored settings wherever you name none.", sys.stderr)
     try:
-        comparison = compare(*layers, out=args.out, scheduler=args.scheduler, progress_bar=True, **options)
+        comparison = run(*layers, out=args.out, scheduler=args.scheduler, progress_bar=True, **options)
     except KeyboardInterrupt:
         say("Interrupted. The same command goes on from here.", sys.stdout)
         raise
@@ -110,24 +130,23 @@ def run_tune(args: argparse.Namespace) -> None:
     for key, table in tables.items():
         if not isinstance(table, dict):
             raise UsageError(f"{key} must be a table, not {table!r}.")
-    known = (*_OF_THE_OBJECTIVE, *_OF_THE_STUDY)
-    # A study.toml also records which names its first command gave.
-    options = without(tables.get("tune", {}), ["named"])
-    options |= {key: vars(args)[key] for key in known if vars(args).get(key) is not None}
-    for key in options.keys() - set(known):
-        raise unknown("setting under tune", key, known)
+    if any(layer.keys() & {"variants", "suite"} for layer in layers):
+        raise UsageError("tune runs one study. For one of each variant on each task, use compare with --trials.")
 
     from sb3_explore.experiments.settings import names_in
     from sb3_explore.tuning import Objective, tune
-    from sb3_explore.tuning.study import FILES, default_folder, read_study
+    from sb3_explore.tuning.study import FILES, OF_THE_OBJECTIVE, default_folder, read_study, tune_table
 
+    known = (*OF_THE_OBJECTIVE, *_OF_THE_STUDY)
+    options = tune_table(tables.get("tune", {}), known)
+    options |= {key: vars(args)[key] for key in known if vars(args).get(key) is not None}
     out = args.out or default_folder(layers)
     if stored := read_study(out):
         say(f"The study in {out} goes on, with its stored settings wherever you name none.", sys.stderr)
         # The objective takes the rest from the storage.
         layers.insert(0, names_in(stored) | {"seed": stored.get("seed", 0)})
-        options = without(stored["tune"], ["named", *_OF_THE_OBJECTIVE]) | options
-    own = {key: options.pop(key) for key in _OF_THE_OBJECTIVE if key in options}
+        options = without(stored["tune"], ["named", *OF_THE_OBJECTIVE]) | options
+    own = {key: options.pop(key) for key in OF_THE_OBJECTIVE if key in options}
     objective = Objective(*layers, search=tables.get("search"), **own)
     try:
         winner = tune(objective, out, storage=args.storage, verbose=True, **options)

@@ -1,3 +1,4 @@
+from .comparing.comparison import Comparison as Comparison
 from .comparing.runner import compare as compare
 from .exporting.writing import export as export
 from .figures.drawing import FigureCallback as FigureCallback

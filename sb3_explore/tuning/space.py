@@ -11,10 +11,12 @@ import optuna
 import tomli
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
+from sb3_explore.bonuses.names import BONUSES
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, unknown
 from sb3_explore.experiments.algorithms import ALGORITHMS
 from sb3_explore.experiments.settings.rules import REAL_VALUED, Parameters, declared_types, types
 from sb3_explore.experiments.settings.tables import NONE, Table, merge, without
+from sb3_explore.lookup import import_object
 
 _RANGE_KEYS = ("low", "high", "log", "step")
 
@@ -33,7 +35,20 @@ def default_space(algorithm: str, exploration: str) -> Table:
     tables = tomli.loads(resources.files(__package__).joinpath("spaces.toml").read_text("utf-8"))
     bonus = {} if exploration == NONE else tables.get(exploration, tables["other_bonus"])
     family = tables["on_policy" if ALGORITHMS[algorithm].on_policy else "off_policy"]
-    return dict(entries(merge(family, tables.get(algorithm, {}), bonus)))
+    return dict(entries(merge(family, tables.get(algorithm, {}), bonus))) | _declared_space(exploration)
+
+
+def _declared_space(exploration: str) -> Table:
+    """Return what a bonus's class gives as its ``search_space``, by the settings' names."""
+    if exploration == NONE or "*" in exploration:
+        return {}
+    declared = getattr(BONUSES.get(exploration) or import_object(exploration), "search_space", {})
+    if not isinstance(declared, Mapping):
+        raise UsageError(f"{exploration}.search_space must be a dict of ranges and choices, not {declared!r}.")
+    return {
+        name if name == "bonus_coef" else f"bonus_kwargs.{name}": list(entry) if isinstance(entry, tuple) else entry
+        for name, entry in entries(declared)
+    }
 
 
 class SearchSpace:

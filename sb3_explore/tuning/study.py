@@ -17,7 +17,7 @@ from filelock import FileLock
 from optuna.trial import TrialState
 from sqlalchemy import URL
 
-from sb3_explore.errors import UsageError, check_integer
+from sb3_explore.errors import UsageError, check_integer, unknown
 from sb3_explore.experiments.comparing.jobs import Failure, run_locally
 from sb3_explore.experiments.comparing.plan import Job
 from sb3_explore.experiments.output import say, warning_on_failure
@@ -31,6 +31,7 @@ from sb3_explore.experiments.settings.tables import (
     Table,
     differences,
     flatten,
+    fold_keys,
     merge,
     nest,
     read_table,
@@ -50,6 +51,9 @@ from sb3_explore.tuning.objective import (
 )
 from sb3_explore.tuning.workers import Worker, naming_storage
 
+TRIALS = 50
+#: What a table ``tune`` may hold for the objective. The rest is for the study.
+OF_THE_OBJECTIVE = ("seeds", "default_search")
 MAX_GRACE_PERIOD = 86_400
 FILES = ("best.toml", "history.png", "importance.png", "study.toml", "trials.csv")
 
@@ -74,7 +78,7 @@ class Winner:
 def tune(
     objective: Objective,
     out: str | os.PathLike[str],
-    trials: int = 50,
+    trials: int = TRIALS,
     workers: int = 1,
     storage: str | None = None,
     study_name: str | None = None,
@@ -164,6 +168,17 @@ def _write_results(study: optuna.Study, objective: Objective, results: dict[int,
     if causes and not study.get_trials(states=[TrialState.COMPLETE]):
         raise FloatingPointError(f"Every trial diverged, so there is no winner. {causes[-1]}")
     raise UsageError("No trial ended an episode on every seed, so there is no winner. Raise --timesteps.")
+
+
+def tune_table(table: Any, known: Sequence[str]) -> Table:
+    """Return a file's table ``tune``, which may hold only these keys."""
+    if not isinstance(table, Mapping):
+        raise UsageError(f"tune must be a table, not {table!r}.")
+    # A study.toml also records which names its first command gave.
+    options = without(fold_keys(table), ["named"])
+    for key in options.keys() - set(known):
+        raise unknown("setting under tune", key, known)
+    return options
 
 
 def read_study(folder: Path) -> Table:

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from results.cells import table
 from results.runs import ROOT, read_runs
 from sb3_explore.experiments.comparing.packing import PackedRun
+from sb3_explore.experiments.comparing.suites import Suite
 from sb3_explore.experiments.figures.bands import draw_band
 from sb3_explore.experiments.runs.scores import mean_so_far
 from sb3_explore.experiments.settings.tables import read_table
@@ -26,8 +27,7 @@ COLUMNS = {
 
 
 def tasks(comparison: str) -> list[str]:
-    folder = ROOT / "studies" / STUDY
-    return read_table(folder / "plan.toml")[comparison].get("env") or read_table(folder / "suite.toml")["env"]
+    return read_table(ROOT / "studies" / STUDY / "plan.toml")[comparison].get("env") or list(Suite("first-try").tasks)
 
 
 def runs_on(task: str, comparison: str, exploration: str) -> list[PackedRun]:

@@ -8,9 +8,10 @@ from matplotlib.image import imread
 
 from sb3_explore import UsageError
 from sb3_explore.experiments import compare, evaluate
-from sb3_explore.experiments.comparing import runner
+from sb3_explore.experiments.comparing import report
+from sb3_explore.experiments.comparing.comparison import Comparison
 from sb3_explore.experiments.comparing.packing import PackedRun, pack, unpack
-from sb3_explore.experiments.comparing.results import Comparison, RunResult
+from sb3_explore.experiments.comparing.results import RunResult
 from sb3_explore.experiments.runs.folder import RunFolder
 from tests.cli.commands import column, episodes, rows, start, summary, wait_for
 from tests.cli.tasks import SCRIPTED
@@ -22,7 +23,7 @@ COMPARE = ("compare", *COUNTED, "--episodes", 3, "--seeds", 2, "--exploration", 
 
 @pytest.fixture
 def quick(no_figures, monkeypatch):
-    monkeypatch.setattr(runner, "save_curves", lambda *_: None)
+    monkeypatch.setattr(report, "save_figures", lambda *_: None)
     monkeypatch.setattr("gc.collect", lambda: 0)
 
 
@@ -82,10 +83,10 @@ def test_each_task_and_algorithm_has_its_own_control_and_row_of_panels(cli, no_f
         ("DQN", "tabular", 4, 0.5),
     ]
     assert [score.beats_control for score in compare(env=tasks, algorithm="A2C", **common).scores] == [None, 0.5] * 2
-    first, _, second, _ = drawn[1].axes
+    first, _, second, _ = drawn[2].axes
     assert [axes.lines[0].get_ydata().tolist() for axes in (first, second)] == [[1, 1], [5, 5]]
-    assert [text.get_text() for text in drawn[1].legends[0].get_texts()] == ["A2C, none", "A2C, tabular"]
-    assert not any(text.get_parse_math() for text in drawn[1].legends[0].get_texts())
+    assert [text.get_text() for text in drawn[2].legends[0].get_texts()] == ["A2C, none", "A2C, tabular"]
+    assert not any(text.get_parse_math() for text in drawn[2].legends[0].get_texts())
 
 
 def test_running_again_adds_seeds_and_bonuses_and_redoes_nothing(cli, quick):

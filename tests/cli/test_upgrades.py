@@ -8,7 +8,7 @@ import pytest
 
 from sb3_explore import UsageError
 from sb3_explore.experiments import Settings
-from sb3_explore.experiments.comparing import runner
+from sb3_explore.experiments.comparing import report
 from sb3_explore.experiments.settings import resolve_stored
 from sb3_explore.experiments.settings.presets import read_presets
 from sb3_explore.experiments.settings.tables import differences, read_table, without
@@ -28,7 +28,7 @@ TUNE = ("tune", *TASK, "--algorithm", "PPO", "--timesteps", 1024, "--trials", 2,
 @pytest.fixture
 def upgrade(monkeypatch, no_figures):
     """Return a function that changes CartPole's default algorithm, bonus, settings and search space."""
-    monkeypatch.setattr(runner, "save_curves", lambda *_: None)
+    monkeypatch.setattr(report, "save_figures", lambda *_: None)
     monkeypatch.setattr("gc.collect", lambda: 0)
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
 
@@ -57,7 +57,8 @@ def test_a_stored_comparison_opens_whole_and_redoes_nothing(cli, upgrade, comman
     before = rows("out/results.csv"), {path: path.read_bytes() for path in Path("out").glob("*/seed-*/*")}
     upgrade()
     assert cli(*command)[0] == 0
-    assert rows("out/results.csv") == [row | {"solved": "False", "success_rate": ""} for row in before[0]]
+    added = {"solved": "False", "success_rate": "", "solved_at_step": "", "normalized_score": ""}
+    assert rows("out/results.csv") == [row | added | {"variant": row["exploration"]} for row in before[0]]
     assert {path: path.read_bytes() for path in Path("out").glob("*/seed-*/*")} == before[1]
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from sb3_explore.experiments.comparing.results import (
+from sb3_explore.experiments.comparing.statistics import (
     bootstrap_interval,
     interquartile_mean,
     probability_of_improvement,

@@ -15,7 +15,7 @@ from statistics import fmean
 from typing import Any
 
 from sb3_explore.errors import UsageError
-from sb3_explore.experiments.runs.folder import SUCCESSES, RunFolder
+from sb3_explore.experiments.runs.folder import SUCCESSES, RunFolder, as_csv
 from sb3_explore.experiments.runs.scores import AGENT, Scoreboard, make_board
 from sb3_explore.experiments.settings.tables import Table, read_table, read_text, without, write_table
 from sb3_explore.files import replacing
@@ -30,6 +30,7 @@ _OF_A_SEED = (
     "seconds",
     "evaluated_return",
     "evaluated_length",
+    "evaluated_success",
 )
 _OF_AN_EPISODE = ("seed", "return", "length", "steps_since_last", "player")
 
@@ -49,7 +50,7 @@ class PackedRun:
         config, summary = run.read_config(), run.read_summary()
         figures = {name: value for name in _OF_A_SEED if (value := (config | summary).get(name)) is not None}
         if played := run.read_evaluation():
-            figures |= zip(_OF_A_SEED[-2:], map(fmean, zip(*played, strict=True)), strict=False)
+            figures |= zip(_OF_A_SEED[-3:], map(fmean, zip(*played, strict=True)), strict=False)
         return cls(config, summary["versions"], figures, run.read_episodes())
 
     def read_config(self) -> Table:
@@ -78,18 +79,16 @@ def pack(runs: Sequence[PackedRun], folder: Path) -> None:
         )
     ]
     with replacing(folder / EPISODES) as draft:
-        draft.write_bytes(gzip.compress(_as_csv([*_OF_AN_EPISODE, *["success"] * has_success], episodes), mtime=0))
+        header = [*_OF_AN_EPISODE, *["success"] * has_success]
+        draft.write_bytes(gzip.compress(as_csv([header, *_rounded(episodes)]), mtime=0))
     with replacing(folder / SEEDS) as draft:
-        draft.write_bytes(_as_csv(_OF_A_SEED, ([run.figures.get(name) for name in _OF_A_SEED] for run in runs)))
+        figures = ([run.figures.get(name) for name in _OF_A_SEED] for run in runs)
+        draft.write_bytes(as_csv([_OF_A_SEED, *_rounded(figures)]))
     write_table(folder / SETTINGS, without(runs[0].config, ["seed"]) | {"versions": runs[0].versions})
 
 
-def _as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
-    return "".join(",".join(map(_as_text, row)) + "\n" for row in (header, *rows)).encode()
-
-
-def _as_text(value: str | float | None) -> str:
-    return "" if value is None else value if isinstance(value, str) else f"{value:.10g}"
+def _rounded(rows: Iterable[Sequence[Any]]) -> list[list[Any]]:
+    return [[f"{value:.10g}" if isinstance(value, float) else value for value in row] for row in rows]
 
 
 def unpack(folder: Path) -> list[PackedRun]:

@@ -1,21 +1,20 @@
-"""From lists of tasks, algorithms and bonuses to the runs of a comparison."""
+"""From lists of tasks, algorithms, bonuses and variants to the runs of a comparison."""
 
-import itertools
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gymnasium as gym
-
-from sb3_explore.bonuses.names import BONUSES
-from sb3_explore.errors import UsageError
+from sb3_explore.errors import UsageError, check_number
 from sb3_explore.experience.recorder import original_space
-from sb3_explore.experiments.algorithms import ALGORITHMS
+from sb3_explore.experiments.comparing.pairing import paired_experiment
+from sb3_explore.experiments.comparing.scopes import Scopes
+from sb3_explore.experiments.comparing.suites import Suite
+from sb3_explore.experiments.comparing.variants import OF_THE_TASK, Variant, read_variants
 from sb3_explore.experiments.runs.callbacks import pickled
 from sb3_explore.experiments.runs.coverage import VisitMap
-from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.folder import RunFolder, run_to_start_from
 from sb3_explore.experiments.runs.learning import Learner
 from sb3_explore.experiments.runs.monitoring import check_evaluation
 from sb3_explore.experiments.runs.training import check_same_run, check_target
@@ -23,7 +22,6 @@ from sb3_explore.experiments.settings import (
     BUDGETS,
     NAMES,
     NOT_OF_LEARNING,
-    TARGETS,
     Settings,
     lay_over,
     names_in,
@@ -31,13 +29,14 @@ from sb3_explore.experiments.settings import (
     with_defaults,
 )
 from sb3_explore.experiments.settings.held import Held
-from sb3_explore.experiments.settings.naming import DEFAULT_ENV, env_id, registered_id, registering_module
+from sb3_explore.experiments.settings.naming import DEFAULT_ENV, env_id, env_in, registered_id
 from sb3_explore.experiments.settings.tables import NONE, Table, fold_keys, merge, without
 
 # The stopping rule decides which agent a run ends with, so unlike a resumed run a comparison may not change it.
 _FREE_TO_CHANGE = {*NOT_OF_LEARNING, "seed"} - {"stop_when_solved"}
-_OF_THE_BONUS = ("exploration", "bonus_kwargs")
-_OF_THE_TASK = (*BUDGETS, *TARGETS, "target_window", "target_share", "env_kwargs")
+OF_THE_BONUS = ("exploration", "bonus_kwargs")
+# These stand among an experiment's settings in a plan, but no run reads them.
+_NOT_OF_A_RUN = ("score_range", "search")
 
 
 class Job(NamedTuple):
@@ -57,11 +56,24 @@ class Job(NamedTuple):
 
 @dataclass
 class Experiment:
-    """One task, algorithm and bonus. Its runs differ only in seed."""
+    """One task, algorithm and bonus, or one variant on a task. Its runs differ only in seed.
+
+    :param layers: what the plan gave it, without the presets
+    :param has_default_bonus: the preset chose its bonus
+    """
 
     settings: Settings
     path: Path
     seeds: range
+    variant: str = ""
+    layers: list[Table] = field(default_factory=list, compare=False)
+    has_default_bonus: bool = field(default=False, compare=False)
+    #: The returns that count as 0 and as 1 across tasks, if the plan gives them.
+    score_range: tuple[float, float] | None = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        ends = merge(*self.layers).get("score_range")
+        self.score_range = None if ends is None else _check_range(ends)
 
     def folder(self, seed: int) -> RunFolder:
         return RunFolder(self.path / f"seed-{seed}")
@@ -71,8 +83,10 @@ class Experiment:
         return [RunFolder(file.parent) for file in sorted(self.path.glob("seed-*/config.toml"))]
 
     def check_runnable(self) -> None:
-        """Raise now what every seed would raise."""
+        """Raise now what a run would raise."""
         check_target(self.settings)
+        for seed in self.seeds if self.settings.init else ():
+            run_to_start_from(str(self.settings.init), seed)
         with Learner(self.settings) as learner:
             check_evaluation(self.settings)
             VisitMap(original_space(learner.env), self.settings.figure_dimensions)
@@ -84,38 +98,78 @@ def check_goes_on(run: RunFolder, settings: Settings) -> None:
     check_same_run(run, with_defaults(settings.to_table()), {*_FREE_TO_CHANGE, *larger})
 
 
+def for_a_run(layers: Sequence[Mapping[str, Any]]) -> list[Table]:
+    return [without(layer, _NOT_OF_A_RUN) for layer in layers]
+
+
+def suite_in(layers: Sequence[Mapping[str, Any]]) -> Suite | None:
+    name = merge(*map(fold_keys, layers)).get("suite")
+    return None if name is None else Suite.named(name)
+
+
 def plan(layers: Sequence[Mapping[str, Any]], seeds: int, out: Path) -> list[Experiment]:
-    """Return an experiment for each combination. With no bonus named, those are the control and the preset's.
+    """Return an experiment for each combination. With no bonus or variant named: the control and the preset's bonus.
 
     Wherever ``layers`` name no setting, those of the runs in ``out`` hold.
     """
+    layers, suite = [fold_keys(layer) for layer in layers], suite_in(layers)
     given = merge(*layers)
-    axes: list[list[Table]] = [_choices(key, given[key]) if key in given else [{}] for key in NAMES]
-    _check_tasks([names["env"] for names in axes[0] if names], given.get("env_dir"))
-    if "exploration" not in given:
-        axes[-1].insert(0, {"exploration": NONE})
-    experiments: dict[str, Experiment] = {}
-    combinations, layers = [merge(*names) for names in itertools.product(*axes)], [fold_keys(x) for x in layers]
-    named = [str(names[key]) for names in combinations for key in ("env", "exploration") if key in names]
-    unversioned = (name.rpartition("-v")[0] for name in gym.registry)
-    # The tasks of a module are registered only once one of them is asked for.
-    named += [key for layer in layers for key in layer if ":" in key or registering_module(key)]
-    scopes = fold_keys(dict.fromkeys([*ALGORITHMS, *BONUSES, NONE, *named, *gym.registry, *unversioned]))
-    stored = _read_stored(out)
-    for names in combinations:
-        for settings in _Task(names.get("env", DEFAULT_ENV), layers, scopes, stored).resolve(names):
-            replace(settings, seed=settings.seed + seeds - 1)  # the last seed must be valid too
-            experiment = Experiment(settings, out / settings.name, range(settings.seed, settings.seed + seeds))
-            if experiments.setdefault(settings.name, experiment) != experiment:
-                raise UsageError(f"Two experiments would share the folder {experiment.path}. Rename one of them.")
+    variants = read_variants(given.get("variants", {}))
+    tasks, rows = _tasks(given, suite, variants), _rows(given, variants)
+    bonuses = [names.get("exploration") for _, names in rows]
+    bonuses += [layer.get("exploration") for variant in variants for layer in variant.layers]
+    scopes = Scopes(map(str, [*tasks, *filter(None, bonuses)]))
+    layers = [without(layer, ("variants", "suite")) for layer in layers]
+    stored = {variant.name: _read_stored(out / variant.folder) for variant in (Variant(), *variants)}
+    experiments: dict[Path, Experiment] = {}
+    for typed in tasks:
+        task = _Task(typed, suite.settings(typed) if suite else {}, layers, scopes, variants, stored)
+        for variant, names in rows:
+            for settings, own in task.resolve(variant, names):
+                replace(settings, seed=settings.seed + seeds - 1)  # the last seed must be valid too
+                path, numbers = out / variant.folder / settings.name, range(settings.seed, settings.seed + seeds)
+                is_default = not variant.name and "exploration" not in names
+                experiment = Experiment(settings, path, numbers, variant.name, own, is_default)
+                if experiments.setdefault(path, experiment) != experiment:
+                    raise UsageError(f"Two experiments would share the folder {path}. Rename one of them.")
     return list(experiments.values())
 
 
-def _choices(key: str, value: Any) -> list[Table]:
-    values = value if isinstance(value, list | tuple) else [value]
+def _tasks(given: Table, suite: Suite | None, variants: Sequence[Variant]) -> list[Any]:
+    """Return the tasks that are named, or else the suite's, or else those that the variants' files were made for."""
+    usual = list(suite.tasks) if suite else [env_in(each.task) for each in variants if "env" in each.task]
+    tasks = _choices("env", given.get("env", list(dict.fromkeys(usual)) or DEFAULT_ENV))
+    if suite:
+        suite.check_installed(tasks := list(map(suite.spelling, tasks)))
+    _check_tasks(tasks, given.get("env_dir"))
+    return tasks
+
+
+def _rows(given: Table, variants: Sequence[Variant]) -> list[tuple[Variant, Table]]:
+    """Return what is run on each task: a variant, with the algorithm and the bonus that it is given from outside."""
+    algorithms, bonuses = (
+        [{key: name} for name in _choices(key, given[key])] if key in given else [] for key in NAMES[1:]
+    )
+    heirs = [variant for variant in variants if not variant.names("exploration")]
+    if heirs and len(bonuses) > 1:
+        raise UsageError(f"The variant {heirs[0].name!r} must name its exploration, since the plan names several.")
+    plain = [] if heirs else bonuses if bonuses or variants else [{"exploration": NONE}, {}]
+    pairs = [*((Variant(), bonus) for bonus in plain), *((variant, merge(*bonuses[:1])) for variant in variants)]
+    return [(variant, algorithm | bonus) for algorithm in algorithms or [{}] for variant, bonus in pairs]
+
+
+def _check_range(ends: Any) -> tuple[float, float]:
+    if not (isinstance(ends, list | tuple) and len(ends) == 2):
+        raise UsageError(f"score_range must be the returns that count as 0 and 1, as in [0, 500], not {ends!r}.")
+    low = check_number("The low end of score_range", ends[0])
+    return low, check_number("The high end of score_range", ends[1], low, above=True)
+
+
+def _choices(key: str, value: Any) -> list[Any]:
+    values = list(value) if isinstance(value, list | tuple) else [value]
     if not values:
         raise UsageError(f"{key} is an empty list. Name at least one.")
-    return [{key: item} for item in values]
+    return values
 
 
 def _check_tasks(tasks: Sequence[Any], folder: Any) -> None:
@@ -137,46 +191,79 @@ def _read_stored(out: Path) -> dict[Path, Table]:
 
 
 class _Task:
-    """The settings that one task's experiments get. Tables named after a task, algorithm or bonus lie over the rest.
+    """The settings that one task's experiments get.
 
-    :param scopes: the names that such tables may have
+    From the bottom up, those are the suite's, the common ones, the tables of the task, the algorithm and the bonus,
+    and then the same of the variant.
+
+    :param stored: the experiments that have begun, by their variant's name
     """
 
     def __init__(
-        self, typed: Any, layers: Sequence[Mapping[str, Any]], scopes: Container[str], stored: dict[Path, Table]
+        self,
+        typed: Any,
+        of_the_suite: Table,
+        layers: Sequence[Mapping[str, Any]],
+        scopes: Scopes,
+        variants: Sequence[Variant],
+        stored: Mapping[str, dict[Path, Table]],
     ) -> None:
-        env = env_id(typed)
-        spellings = [registered_id(env).rpartition("-v")[0], registered_id(env), env, str(typed)]
-        self._layers = layers
-        self._common = [without(layer, [*NAMES, *filter(scopes.__contains__, layer)]) for layer in layers]
-        self._common += [*_tables_named(layers, spellings), {"env": env}]
-        self._stored = {path: config for path, config in stored.items() if config["env"] == env}
+        self._env = env = env_id(typed)
+        self._spellings = [registered_id(env).rpartition("-v")[0], registered_id(env), env, str(typed)]
+        self._of_the_suite, self._scopes = of_the_suite, scopes
+        self._layers = [without(layer, NAMES) for layer in layers]
+        self._stored = [
+            (variant, path, config)
+            for variant in (Variant(), *variants)
+            for path, config in stored[variant.name].items()
+            if config["env"] == env
+        ]
 
-    def resolve(self, names: Table) -> Iterator[Settings]:
-        """Yield the settings of a combination. If it leaves a name out, that may stand for several stored ones."""
-        names = names_in(merge(*self._common, names))
+    def resolve(self, variant: Variant, names: Table) -> Iterator[tuple[Settings, list[Table]]]:
+        """Yield a row's settings and their layers. If it leaves a name out, that may stand for several stored ones."""
+        common, own = (self._scoped(layers, []) for layers in (self._layers, variant.layers))
+        names = names_in(merge(*common, names, *own, {"env": self._env}))
         if missing := next((key for key in NAMES if key not in names), None):
-            for name in self._defaults(missing, names):
-                yield from self.resolve(names | {missing: name})
+            for name in self._defaults(missing, variant, names):
+                yield from self.resolve(variant, names | {missing: name})
             return
-        layers = self._layers_of(names)
-        for path, config in self._stored.items():
-            if names.items() <= config.items():
-                yield resolve_stored(path, config, *layers)
-                return
-        new = Settings.resolve(*layers)
-        yield lay_over(self._like_the_stored(new.to_table()), *layers) if self._stored else new
+        layers = self._layers_of(variant, names)
+        yield self._settings(variant, names, for_a_run(layers)), layers
 
-    def _layers_of(self, names: Table) -> list[Table]:
-        own = _tables_named(self._layers, [names["algorithm"], names["exploration"]])
-        return [*self._common, *own, names, {"live": False}]
+    def _settings(self, variant: Variant, names: Table, layers: list[Table]) -> Settings:
+        for owner, path, config in self._stored:
+            if owner == variant and names.items() <= config.items():
+                settings = resolve_stored(path, config, *layers)
+                if settings.init and Path(config.get("init", "")).is_relative_to(settings.init):
+                    return replace(settings, init=config["init"])  # its pair may have gone since
+                break
+        else:
+            settings = Settings.resolve(*layers)
+            if self._stored:
+                settings = lay_over(self._like_the_stored(settings.to_table()), *layers)
+        return replace(settings, init=paired_experiment(settings, variant.folder))
 
-    def _defaults(self, key: str, names: Table) -> list[str]:
+    def _scoped(self, layers: Sequence[Mapping[str, Any]], names: list[str]) -> list[Table]:
+        return [*self._scopes.common(layers), *self._scopes.tables(layers, [*self._spellings, *names])]
+
+    def _layers_of(self, variant: Variant, names: Table) -> list[Table]:
+        scopes = [names[key] for key in NAMES[1:] if key in names]
+        common, last = [self._of_the_suite, *self._scoped(self._layers, scopes)], [names, {"live": False}]
+        beneath = variant.task
+        if beneath.get("env", self._env) != self._env:
+            # The file's budget and target are another task's, and a best.toml switches off the preset that has these.
+            usual = Settings.resolve(*for_a_run(common), *last).to_table()
+            beneath = {key: value for key, value in usual.items() if key in OF_THE_TASK}
+        return [beneath, *common, *self._scoped(variant.layers, scopes), *last]
+
+    def _defaults(self, key: str, variant: Variant, names: Table) -> list[str]:
         """Return the preset's algorithm or bonus, unless the folder holds only others."""
         fixed = without(names, ["exploration"]).items()
-        stored = [config[key] for config in self._stored.values() if fixed <= config.items() and config[key] != NONE]
+        own = [config for owner, _, config in self._stored if owner == variant]
+        stored = [config[key] for config in own if fixed <= config.items() and config[key] != NONE]
         try:
-            usual = getattr(Settings.resolve(*self._common, names), key)
+            layers = self._layers_of(variant, {"env": self._env})
+            usual = getattr(Settings.resolve(*for_a_run(layers), names), key)
             if usual in stored or not stored:
                 return [usual]
         except UsageError:  # the settings that were given for an earlier default need not suit today's
@@ -190,20 +277,12 @@ class _Task:
         A bonus that is added later then has the same learner as its control, and an algorithm has the same task.
         """
         nearest_first = sorted(
-            self._stored.values(), key=lambda old: (old["algorithm"] != new["algorithm"], old["exploration"] != NONE)
+            self._stored, key=lambda old: (old[2]["algorithm"] != new["algorithm"], old[2]["exploration"] != NONE)
         )
-        for old in nearest_first:
+        for variant, _, old in nearest_first:
             with suppress(UsageError):
-                today = Settings.resolve(*self._layers_of(names_in(old))).to_table()
-                keys = without(old | new, _OF_THE_BONUS) if old["algorithm"] == new["algorithm"] else _OF_THE_TASK
+                today = Settings.resolve(*for_a_run(self._layers_of(variant, names_in(old)))).to_table()
+                keys = without(old | new, OF_THE_BONUS) if old["algorithm"] == new["algorithm"] else OF_THE_TASK
                 alike = [key for key in keys if today.get(key) == new.get(key)]
                 return without(new, alike) | {key: old[key] for key in alike if key in old}
         return new
-
-
-def _tables_named(layers: Sequence[Mapping[str, Any]], names: list[str]) -> list[Table]:
-    tables = [(key, layer[key]) for key in fold_keys(dict.fromkeys(names)) for layer in layers if key in layer]
-    for key, table in tables:
-        if not isinstance(table, Mapping):
-            raise UsageError(f"{key} must be a table of settings, not {table!r}.")
-    return [table for _, table in tables]

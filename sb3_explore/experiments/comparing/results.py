@@ -1,22 +1,21 @@
-"""What a comparison found: a row for each run, and for each experiment statistics that are sound on few seeds."""
+"""What a comparison found on each task: a row for each run, and each method's statistics over its seeds."""
 
-import csv
+import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields
-from pathlib import Path
-from statistics import fmean
+from dataclasses import dataclass
+from statistics import fmean, median
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from sb3_explore.experiments.comparing.plan import Experiment
-from sb3_explore.experiments.output import as_cell
-from sb3_explore.experiments.runs.scores import Scoreboard
-from sb3_explore.experiments.settings.tables import NONE
-from sb3_explore.files import replacing
-
-_RESAMPLES = 10_000
-_RESAMPLES_AT_ONCE = 100
+from sb3_explore.experiments.comparing.statistics import (
+    bootstrap_interval,
+    interquartile_mean,
+    probability_of_improvement,
+)
+from sb3_explore.experiments.figures.bands import Curves
+from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.runs.scores import Scoreboard, make_board
+from sb3_explore.experiments.settings.tables import NONE, Table
 
 
 @dataclass
@@ -35,39 +34,71 @@ class RunResult:
     solved_at_episode: int | None = None
     episodes: int | None = None
     timesteps: int | None = None
-    #: Inside the comparison's folder.
+    #: Inside the comparison's folder. A published run has none.
     folder: str = ""
     error: str | None = None
     #: Whether its best agent reached the target in those fresh episodes, or None if there is no target.
     solved: bool | None = None
     #: The share of those episodes that succeeded, if the task says.
     success_rate: float | None = None
+    #: Its row in the tables: the variant's name, or else the bonus's.
+    variant: str = ""
+    solved_at_step: int | None = None
+    #: Only in a comparison on several tasks.
+    normalized_score: float | None = None
 
-    @classmethod
-    def of(cls, experiment: Experiment, seed: int, outcome: Scoreboard | str) -> "RunResult":
-        """:param outcome: the run's episodes, or why it failed"""
-        settings, folder = experiment.settings, experiment.folder(seed)
-        name = folder.path.relative_to(experiment.path.parent).as_posix()
-        result = cls(settings.env, settings.algorithm, settings.exploration, seed, folder=name)
-        if isinstance(outcome, str):
-            result.error = outcome
-            return result
+    def read(self, folder: RunFolder, board: Scoreboard) -> None:
+        """Take the figures of a finished run with these episodes."""
         summary = folder.read_summary()
-        result.coverage, result.timesteps = summary.get("coverage"), summary["timesteps"]
-        result.solved_at_episode, result.episodes = outcome.solved_at, len(outcome)
+        self.coverage, self.timesteps, self.episodes = summary.get("coverage"), summary["timesteps"], len(board)
+        self.solved_at_episode, self.solved_at_step = board.solved_at, board.solved_at_step
         returns, lengths, *successes = zip(*folder.read_evaluation(), strict=True)
-        result.final_return, result.final_length = fmean(returns), fmean(lengths)
-        if successes or outcome.has_success:
-            result.success_rate = fmean(*successes) if successes else 0.0
-        if (target := outcome.target_score) is not None:
-            scores, share = np.array(outcome.scores(returns, lengths, *successes)), settings.target_share
-            result.solved = bool(fmean(scores) >= target if share is None else np.mean(scores >= target) > share)
-        return result
+        self.final_return, self.final_length = fmean(returns), fmean(lengths)
+        if successes or board.has_success:
+            self.success_rate = fmean(*successes) if successes else 0.0
+        if (target := board.target_score) is not None:
+            scores, share = np.array(board.scores(returns, lengths, *successes)), board.target_share
+            self.solved = bool(fmean(scores) >= target if share is None else np.mean(scores >= target) > share)
+
+
+@dataclass
+class Entry:
+    """One method's runs on one task. A method is a variant, or a bonus under an algorithm, or published results."""
+
+    method: str
+    config: Table
+    runs: list[RunResult]
+    curves: Curves
+    is_variant: bool = False
+    is_published: bool = False
+
+    @property
+    def env(self) -> str:
+        return self.config["env"]
+
+    @property
+    def finished(self) -> list[RunResult]:
+        return [run for run in self.runs if run.error is None]
+
+    @property
+    def has_target(self) -> bool:
+        return make_board(self.config).target_score is not None
+
+    def known(self, figure: str) -> list[float]:
+        return [value for run in self.runs if (value := getattr(run, figure)) is not None]
+
+
+def control_of(entry: Entry, entries: Sequence[Entry]) -> Entry | None:
+    """Return the task's first entry with no bonus under the same algorithm. Only a variant may take another's."""
+    controls = [each for each in entries if each.env == entry.env and each.config["exploration"] == NONE]
+    alike = [each for each in controls if each.config["algorithm"] == entry.config["algorithm"]]
+    control = next(iter(alike or (controls if entry.is_variant else [])), None)
+    return None if control is entry else control
 
 
 @dataclass
 class Score:
-    """A row of the table. Its figures are interquartile means over the seeds, or None where there is nothing to say."""
+    """A row of a task's table. Its figures are interquartile means over the seeds, or None if there is none."""
 
     env: str
     algorithm: str
@@ -82,108 +113,31 @@ class Score:
     beats_control: float | None
     coverage: float | None
     success_rate: float | None = None
+    variant: str = ""
+    #: The median, which is infinite unless more than half of the seeds got there.
+    steps_to_target: float | None = None
 
 
-def score(experiment: Experiment, runs: Sequence[RunResult]) -> Score:
-    """Score an experiment by its own among ``runs``, against the control of the same task and algorithm."""
-    settings = experiment.settings
-    rivals = [run for run in runs if (run.env, run.algorithm) == (settings.env, settings.algorithm)]
-    own = [run for run in rivals if run.exploration == settings.exploration]
-    returns = _known(own, "final_return")
-    control = _known([run for run in rivals if run.exploration == NONE != settings.exploration], "final_return")
-    failed = sum(run.error is not None for run in own)
+def score(entry: Entry, control: Entry | None) -> Score:
+    returns, rivals = entry.known("final_return"), control.known("final_return") if control else []
+    verdicts, steps = entry.known("solved"), [run.solved_at_step or math.inf for run in entry.finished]
     return Score(
-        settings.env,
-        settings.algorithm,
-        settings.exploration,
-        finished=len(own) - failed,
-        failed=failed,
+        entry.env,
+        entry.config["algorithm"],
+        entry.config["exploration"],
+        finished=len(entry.finished),
+        failed=len(entry.runs) - len(entry.finished),
         final_return=_middle(returns),
         interval=bootstrap_interval(returns) if len(returns) > 1 else None,
-        final_length=None if settings.target_length is None else _middle(_known(own, "final_length")),
-        solved=sum(bool(run.solved) for run in own) if settings.has_target and failed < len(own) else None,
-        beats_control=probability_of_improvement(returns, control) if returns and control else None,
-        coverage=_middle(_known(own, "coverage")),
-        success_rate=_middle(_known(own, "success_rate")),
+        final_length=_middle(entry.known("final_length")) if "target_length" in entry.config else None,
+        solved=int(sum(verdicts)) if verdicts else None,
+        beats_control=float(probability_of_improvement(returns, rivals)) if returns and rivals else None,
+        coverage=_middle(entry.known("coverage")),
+        success_rate=_middle(entry.known("success_rate")),
+        variant=entry.method,
+        steps_to_target=median(steps) if steps and entry.has_target else None,
     )
-
-
-def _known(runs: Sequence[RunResult], name: str) -> list[float]:
-    return [value for run in runs if (value := getattr(run, name)) is not None]
 
 
 def _middle(values: Sequence[float]) -> float | None:
     return float(interquartile_mean(values)) if values else None
-
-
-@dataclass
-class Comparison:
-    """What ``compare`` returns. Printed, it is the table."""
-
-    runs: list[RunResult]
-    scores: list[Score]
-    #: How many fresh episodes each run's best agent played.
-    evaluation_episodes: int
-
-    @property
-    def failed(self) -> list[RunResult]:
-        return [run for run in self.runs if run.error is not None]
-
-    def write_csv(self, path: Path) -> None:
-        with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(field.name for field in fields(RunResult))
-            writer.writerows(map(as_cell, astuple(run)) for run in self.runs)
-
-    def __str__(self) -> str:
-        tables = []
-        for env in dict.fromkeys(score.env for score in self.scores):
-            rows = [_cells(score) for score in self.scores if score.env == env]
-            columns = [[name, *(row[name] or "-" for row in rows)] for name in rows[0] if any(r[name] for r in rows)]
-            aligned = [
-                [(cell.ljust if index < 2 else cell.rjust)(max(map(len, column))) for cell in column]
-                for index, column in enumerate(columns)
-            ]
-            tables.append("\n".join([env, *("  ".join(line) for line in zip(*aligned, strict=True))]))
-        return "\n\n".join([*tables, f"Each run's best agent played {self.evaluation_episodes} fresh episode(s)."])
-
-
-def _cells(score: Score) -> dict[str, str]:
-    return {
-        "algorithm": score.algorithm,
-        "exploration": score.exploration,
-        "seeds": str(score.finished),
-        "return (IQM)": _number(score.final_return),
-        "95% interval": " to ".join(map(_number, score.interval or ())),
-        "length (IQM)": _number(score.final_length),
-        "success (IQM)": "" if score.success_rate is None else f"{score.success_rate:.0%}",
-        "solved": "" if score.solved is None else f"{score.solved} of {score.finished}",
-        "P(beats none)": "" if score.beats_control is None else f"{score.beats_control:.2f}",
-        "coverage (IQM)": "" if score.coverage is None else f"{score.coverage:,.0f}",
-        "failed": str(score.failed or ""),
-    }
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if abs(value) >= 1_000 else f"{value:.4g}"
-
-
-def interquartile_mean(values: ArrayLike) -> np.ndarray:
-    """Return the mean along the last axis, without the lowest and the highest quarter, rounded down."""
-    ordered = np.sort(values, axis=-1)
-    count = ordered.shape[-1]
-    return ordered[..., count // 4 : count - count // 4].mean(axis=-1)
-
-
-def bootstrap_interval(values: Sequence[float]) -> tuple[float, float]:
-    """Return the 95% percentile interval of the interquartile mean. The same values give the same interval."""
-    rng, ordered = np.random.default_rng(0), np.sort(values)
-    shape = (_RESAMPLES_AT_ONCE, len(values))
-    means = [interquartile_mean(rng.choice(ordered, shape)) for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE)]
-    low, high = np.percentile(means, (2.5, 97.5))
-    return float(low), float(high)
-
-
-def probability_of_improvement(values: Sequence[float], control: Sequence[float]) -> float:
-    """Return the share of all pairs of runs in which the first beats the control's. A tie counts as half."""
-    return float(np.sign(np.subtract.outer(values, control)).mean() + 1) / 2

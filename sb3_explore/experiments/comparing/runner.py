@@ -1,4 +1,4 @@
-"""A whole comparison: its folder, the runs that it lacks, and its report."""
+"""A whole comparison: its plan, the runs that its folder lacks, and then its report."""
 
 import os
 import pickle
@@ -8,7 +8,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from sb3_explore.errors import UsageError, check_integer
+from sb3_explore.errors import UsageError, check_bool, check_integer
+from sb3_explore.experiments.comparing import report
+from sb3_explore.experiments.comparing.comparison import Comparison
 from sb3_explore.experiments.comparing.jobs import (
     ERROR,
     EVALUATION_EPISODES,
@@ -19,9 +21,8 @@ from sb3_explore.experiments.comparing.jobs import (
     run_locally,
     run_on_cluster,
 )
-from sb3_explore.experiments.comparing.plan import Experiment, Job, check_goes_on, plan
-from sb3_explore.experiments.comparing.results import Comparison, RunResult, score
-from sb3_explore.experiments.figures.bands import Curves, save_curves
+from sb3_explore.experiments.comparing.plan import Experiment, Job, check_goes_on, plan, suite_in
+from sb3_explore.experiments.comparing.published import published_beside
 from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.processes import MAX_WORKERS
 from sb3_explore.experiments.runs.callbacks import as_list, check_callbacks, pickled
@@ -29,12 +30,10 @@ from sb3_explore.experiments.runs.folder import locked
 from sb3_explore.experiments.runs.interrupts import deferring_signals
 from sb3_explore.experiments.runs.progress import RunsBar
 from sb3_explore.experiments.settings import Settings
-from sb3_explore.experiments.settings.tables import Table, read_text
-from sb3_explore.files import refuse_taken, remove_drafts, replacing
+from sb3_explore.experiments.settings.tables import Table
+from sb3_explore.files import remove_drafts, replacing
 
 MAX_SEEDS = 1_000
-FILES = RESULTS, CURVES = "results.csv", "curves.png"
-_FIRST_COLUMNS = "env,algorithm,exploration,seed,final_return,"
 
 
 def compare(
@@ -46,53 +45,86 @@ def compare(
     progress_bar: bool = False,
     evaluate: int = 0,
     callbacks: Any = None,
+    published: bool = True,
     **settings: Any,
 ) -> Comparison:
-    """Train each combination of task, algorithm and bonus on several seeds, and write results.csv and curves.png.
+    """Train each bonus or variant on each task over several seeds, and write the tables and figures into ``out``.
 
     Runs that ``out`` holds already are kept or resumed, with their stored settings wherever none is named here.
-
-    The result prints as the table. Its ``runs`` are the rows of results.csv, its ``scores`` those of the table, and
-    ``failed`` holds the runs that failed.
 
     :param layers: tables of settings, each laid over the last
     :param seeds: how many, counting up from the setting ``seed``
     :param workers: processes on this machine. With more than one, call this under ``if __name__ == "__main__":``.
     :param scheduler: the address of a ``dask.distributed`` cluster, which runs everything in place of ``workers``
     :param evaluate: how many fresh episodes each run's best agent is judged by. With 0, it is as many as the stored
-        runs were judged by, or else 20.
+        runs were judged by, or else the suite's number, or 20.
     :param callbacks: as ``train`` takes them. Each run gets a copy of its own.
-    :param settings: more settings. ``env``, ``algorithm`` and ``exploration`` may be lists.
+    :param published: show a suite's published results beside these
+    :param settings: more settings. ``env``, ``algorithm`` and ``exploration`` may be lists. ``suite`` names a set of
+        tasks, and ``variants`` holds by name each variant's settings, or the path of a file of them.
     """
-    seeds, workers = check_integer("seeds", seeds, 1, MAX_SEEDS), check_integer("workers", workers, 1, MAX_WORKERS)
-    if scheduler is not None and workers > 1:
-        raise UsageError("Give --workers or --scheduler, not both. A cluster has its own workers.")
-    folder, evaluate = Path(out), check_integer("evaluate", evaluate, 0)
-    experiments, copies = plan([*layers, settings], seeds, folder), pickled(callbacks)
-    for experiment in experiments:  # a mistake must not wait for each run to meet it
-        check_callbacks([*as_list(experiment.settings.callbacks), *as_list(callbacks)])
-    if workers > 1 or scheduler is not None:
-        pickle.dumps([experiment.settings.env for experiment in experiments])  # a task that cannot travel says so now
-    with deferring_signals(), locked(folder), ExitStack() as stack:
-        _check_folder(folder)
-        played = (len(run.read_evaluation()) for experiment in experiments for run in experiment.stored_runs())
-        evaluate = evaluate or max(played, default=0) or EVALUATION_EPISODES
-        jobs = [job._replace(callbacks=copies) for job in _missing_jobs(experiments, evaluate)]
-        client = stack.enter_context(connect_to_cluster(scheduler)) if scheduler is not None and jobs else None
-        recall_runs(folder)
-        remove_drafts(folder)
-        total = seeds * len(experiments)
-        with closing(RunsBar(total, total - len(jobs), is_shown=progress_bar)) as bar:
-            outcomes = run_on_cluster(client, jobs, folder) if client else run_locally(jobs, workers, bar.advance)
-            errors = _collect(outcomes, bar)
-        return _report(experiments, errors, evaluate, folder)
+    return Runner(
+        [*layers, settings], out, seeds, workers, scheduler, progress_bar, evaluate, callbacks, published
+    ).run()
 
 
-def _check_folder(folder: Path) -> None:
-    """Raise if the comparison would overwrite files that are not its own."""
-    is_own = (folder / RESULTS).exists() and read_text(folder / RESULTS).startswith(_FIRST_COLUMNS)
-    if not is_own:
-        refuse_taken(folder, FILES)
+class Runner:
+    """Making one checks the plan, and writes nothing. :func:`compare` describes the parameters."""
+
+    def __init__(
+        self,
+        layers: Sequence[Mapping[str, Any]],
+        out: str | os.PathLike[str],
+        seeds: int = 5,
+        workers: int = 1,
+        scheduler: str | None = None,
+        progress_bar: bool = False,
+        evaluate: int = 0,
+        callbacks: Any = None,
+        published: bool = True,
+    ) -> None:
+        seeds = check_integer("seeds", seeds, 1, MAX_SEEDS)
+        self.workers = check_integer("workers", workers, 1, MAX_WORKERS)
+        if scheduler is not None and self.workers > 1:
+            raise UsageError("Give --workers or --scheduler, not both. A cluster has its own workers.")
+        self.folder, self._evaluate = Path(out), check_integer("evaluate", evaluate, 0)
+        self._scheduler, self._progress_bar, self._callbacks = scheduler, progress_bar, pickled(callbacks)
+        self._suite, self._published = suite_in(layers), check_bool("published", published)
+        self.experiments = plan(layers, seeds, self.folder)
+        for experiment in self.experiments:  # a mistake must not wait for each run to meet it
+            check_callbacks([*as_list(experiment.settings.callbacks), *as_list(callbacks)])
+        if self.workers > 1 or scheduler is not None:
+            pickle.dumps([each.settings.env for each in self.experiments])  # a task that cannot travel says so now
+        report.check_folder(self.folder)
+
+    def run(self, notes: Sequence[str] = ()) -> Comparison:
+        """:param notes: go beneath the tables"""
+        experiments, folder = self.experiments, self.folder
+        with deferring_signals(), locked(folder):
+            played = (len(run.read_evaluation()) for experiment in experiments for run in experiment.stored_runs())
+            usual = (self._suite and self._suite.evaluate) or EVALUATION_EPISODES
+            evaluate = self._evaluate or max(played, default=0) or usual
+            entries = report.read_entries(experiments, self._train(evaluate), folder)
+            if self._suite and self._published:
+                ours, about_ours = published_beside(self._suite, entries)
+                entries, notes = entries + ours, [*notes, *about_ours]
+            comparison = report.judge(experiments, entries, evaluate, notes)
+            report.write_tables(comparison, folder)
+            report.save_figures(comparison, entries, folder)
+            return comparison
+
+    def _train(self, evaluate: int) -> dict[Path, str]:
+        """Finish the runs, and return why each failed one failed."""
+        folder, total = self.folder, sum(len(experiment.seeds) for experiment in self.experiments)
+        jobs = [job._replace(callbacks=self._callbacks) for job in _missing_jobs(self.experiments, evaluate)]
+        with ExitStack() as stack:
+            is_remote = self._scheduler is not None and jobs
+            client = stack.enter_context(connect_to_cluster(str(self._scheduler))) if is_remote else None
+            recall_runs(folder)
+            remove_drafts(folder)
+            bar = stack.enter_context(closing(RunsBar(total, total - len(jobs), is_shown=self._progress_bar)))
+            outcomes = run_on_cluster(client, jobs, folder) if client else run_locally(jobs, self.workers, bar.advance)
+            return _collect(outcomes, bar)
 
 
 def _missing_jobs(experiments: Sequence[Experiment], evaluate: int) -> list[Job]:
@@ -137,23 +169,3 @@ def _collect(outcomes: Outcomes, bar: RunsBar) -> dict[Path, str]:
             with warning_on_failure("Saving", OSError), replacing(job.path / ERROR) as draft:
                 draft.write_text(failure.details, encoding="utf-8")
     return errors
-
-
-def _report(experiments: Sequence[Experiment], errors: Mapping[Path, str], evaluate: int, folder: Path) -> Comparison:
-    runs, curves = [], []
-    for experiment in experiments:
-        settings = experiment.settings
-        label = f"{settings.algorithm}, {settings.exploration}"
-        curves.append(Curves(settings.env, label, [], [], by_steps=not settings.episodes))
-        for seed in experiment.seeds:
-            run = experiment.folder(seed)
-            outcome = errors.get(run.path.absolute()) or run.read_episodes()
-            runs.append(RunResult.of(experiment, seed, outcome))
-            if not isinstance(outcome, str):
-                curves[-1].boards.append(outcome)
-                curves[-1].coverage.append(run.read_coverage())
-    comparison = Comparison(runs, [score(experiment, runs) for experiment in experiments], evaluate)
-    comparison.write_csv(folder / RESULTS)
-    with warning_on_failure(f"Saving {folder / CURVES}"):
-        save_curves(curves, folder / CURVES)
-    return comparison

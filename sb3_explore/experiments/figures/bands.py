@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from operator import attrgetter
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class Curves(NamedTuple):
 
     :param coverage: each run's history, which may be empty
     :param by_steps: the budget is in steps, so that is the axis on which the runs end together
+    :param averages: by measure, the running averages of runs whose episodes are not at hand
     """
 
     task: str
@@ -45,13 +47,14 @@ class Curves(NamedTuple):
     boards: list[Scoreboard]
     coverage: list[list[tuple[int, int]]]
     by_steps: bool = False
+    averages: Mapping[str, Sequence[np.ndarray]] = MappingProxyType({})
 
 
 def save_curves(experiments: Sequence[Curves], path: str | os.PathLike[str]) -> None:
     """Save a row of panels for each task: the return, a length that is the target, any success, the coverage."""
     tasks = list(dict.fromkeys(each.task for each in experiments))
     labels = list(dict.fromkeys(each.label for each in experiments))
-    columns = max(_LEGEND_CHARACTERS // (max(map(len, labels)) + _HANDLE_CHARACTERS), 1)
+    columns = legend_columns(labels)
     figure = Figure(figsize=(11, 3.6 * len(tasks) + 0.5 + 0.25 * (len(labels) // columns)), layout="constrained")
     for task, row in zip(tasks, figure.subfigures(len(tasks), squeeze=False)[:, 0], strict=True):
         # By the place in the legend, so that an experiment has one colour in every task.
@@ -71,6 +74,17 @@ def save_curves(experiments: Sequence[Curves], path: str | os.PathLike[str]) -> 
             panels[-1].set_ylim(bottom=0)
         for panel in panels:
             panel.set_xlim(0, max(panel.dataLim.x1, 1))
+    draw_legend(figure, labels, "median and interquartile range over seeds")
+    with replacing(path) as draft:
+        figure.savefig(draft, dpi=100)
+
+
+def legend_columns(labels: Sequence[str]) -> int:
+    return max(_LEGEND_CHARACTERS // (max(map(len, labels)) + _HANDLE_CHARACTERS), 1)
+
+
+def draw_legend(figure: Figure, labels: Sequence[str], title: str) -> None:
+    """Name the lines of all panels beneath them."""
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
     if EXPLORER in lines:  # one entry stands for those of all colours
         lines[EXPLORER] = Line2D([], [], color="0.5", **_EXPLORERS_LINE)
@@ -79,13 +93,11 @@ def save_curves(experiments: Sequence[Curves], path: str | os.PathLike[str]) -> 
         [lines[name] for name in names],
         [""] * len(names),
         loc="outside lower center",
-        ncols=columns,
-        title="median and interquartile range over seeds",
+        ncols=legend_columns(labels),
+        title=title,
         frameon=False,
     )
     name_entries(legend, names)
-    with replacing(path) as draft:
-        figure.savefig(draft, dpi=100)
 
 
 def name_entries(legend: Legend, names: Iterable[str]) -> None:
@@ -94,14 +106,16 @@ def name_entries(legend: Legend, names: Iterable[str]) -> None:
         text.set(text=name, parse_math=False)
 
 
-def draw_averages(axes: Axes, experiments: Mapping[int, Curves], measure: str = "return") -> None:
+def draw_averages(
+    axes: Axes, experiments: Mapping[int, Curves], measure: str = "return", with_explorers: bool = True
+) -> None:
     """Draw the running averages of one of ``MEASURES``: the agent's in a band, and the explorer's dashed.
 
     :param experiments: by the index of each one's colour
     """
     by_steps, targets = any(each.by_steps for each in experiments.values()), set()
     for index, each in experiments.items():
-        agents: list[np.ndarray] = []
+        agents = list(each.averages.get(measure, ()))
         explorers: list[np.ndarray] = []
         for board, history in zip_longest(each.boards, each.coverage):
             targets.add(getattr(board, f"target_{measure}"))
@@ -110,9 +124,9 @@ def draw_averages(axes: Axes, experiments: Mapping[int, Curves], measure: str = 
                     end = (
                         max(board.episodes[-1].timesteps, history[-1][0] if history else 0) if by_steps else len(board)
                     )
-                    curves.append(_average_curve(record, measure, by_steps, end))
+                    curves.append(average_curve(record, measure, by_steps, end))
         draw_band(axes, index, agents, each.label)
-        if explorers:
+        if explorers and with_explorers:
             axes.plot(*_percentiles(explorers, 50), color=f"C{index}", **_EXPLORERS_LINE)
     if len(targets) == 1:
         draw_target(axes, targets.pop(), "target")
@@ -123,7 +137,7 @@ def draw_averages(axes: Axes, experiments: Mapping[int, Curves], measure: str = 
         label_steps(axes)
 
 
-def _average_curve(record: PlayerRecord, measure: str, by_steps: bool, end: int) -> np.ndarray:
+def average_curve(record: PlayerRecord, measure: str, by_steps: bool, end: int) -> np.ndarray:
     """Return a row of x and a row of y. The last average holds until ``end``, so that the band does not fray there."""
     x = record.timesteps if by_steps else record.numbers
     curve = np.array([x, mean_so_far(MEASURES[measure].values(record))])
@@ -140,13 +154,17 @@ def draw_band(
     :param index: picks the colour and the dashes
     :param percentile: the band's lower edge, whose mirror is the upper one. With 0 it spans all curves.
     """
-    colour, style = f"C{index}", ("-", "-.", ":")[index // 10 % 3]
+    colour = line_style(index)["color"]
     shared, low, median, high = _percentiles(curves, percentile, 50, 100 - percentile)
-    (line,) = axes.plot(shared, median, style, color=colour, label=label)
+    (line,) = axes.plot(shared, median, label=label, **line_style(index))
     axes.fill_between(shared, low, high, color=colour, alpha=0.2, linewidth=0)
     for curve in curves:
         axes.plot(*_thinned(curve[:, curve[0] > shared.max(initial=0)]), color=colour, linewidth=0.6, alpha=0.6)
     return line
+
+
+def line_style(index: int) -> dict[str, Any]:
+    return {"color": f"C{index}", "linestyle": ("-", "-.", ":")[index // 10 % 3]}
 
 
 def _percentiles(curves: Sequence[np.ndarray], *percentiles: float) -> np.ndarray:

@@ -19,7 +19,7 @@ from sb3_explore.core.snapshots import restore
 from sb3_explore.errors import UsageError
 from sb3_explore.experiments.algorithms import algorithm_class
 from sb3_explore.experiments.runs.build import channels_first, device
-from sb3_explore.experiments.runs.folder import AgentFiles, RunFolder
+from sb3_explore.experiments.runs.folder import AgentFiles, RunFolder, run_to_start_from
 from sb3_explore.experiments.settings import Settings, with_defaults
 from sb3_explore.experiments.settings.tables import NONE, Table, differences, without
 from sb3_explore.files import replacing
@@ -92,7 +92,7 @@ def inherited_settings(given: Mapping[str, Any]) -> Table:
 
     How that run learned is left out. One that only explored would otherwise pass on its ``reward_coef`` of 0.
     """
-    source = Settings.resolve(RunFolder(str(given["init"])).read_config())
+    source = Settings.resolve(run_to_start_from(str(given["init"]), given.get("seed", 0)).read_config())
     names = {key: given.get(key, getattr(source, key)) for key in _NAMES}
     task = {key: getattr(source, key) for key in ("wrappers", *(_OF_THE_TASK if names["env"] == source.env else ()))}
     if source.n_envs == 1:  # its simulator may allow no more, whatever the task
@@ -111,7 +111,7 @@ def inherited_settings(given: Mapping[str, Any]) -> Table:
 
 def start_from(model: BaseAlgorithm, settings: Settings) -> None:
     """Give a new model the last agent of the run ``settings.init``, and its bonus if that is of the same kind."""
-    folder = RunFolder(str(settings.init))
+    folder = run_to_start_from(str(settings.init), settings.seed)
     stored = Settings.resolve(folder.read_config())
     if stored.algorithm != settings.algorithm:
         raise _mismatch(folder, f"algorithm was {stored.algorithm}, and is now {settings.algorithm}")

@@ -184,7 +184,7 @@ class RunFolder:
             )
 
     def write_coverage(self, history: Sequence[tuple[int, int]]) -> None:
-        write_numbers(self.coverage, ("timesteps", "coverage"), history)
+        write_rows(self.coverage, ("timesteps", "coverage"), history)
 
     def read_coverage(self) -> list[tuple[int, int]]:
         """Return the steps and the cells visited by then, or nothing for a run from before coverage was logged."""
@@ -192,7 +192,7 @@ class RunFolder:
 
     def write_evaluation(self, returns: Any, lengths: Any, successes: Any = None) -> None:
         columns = [returns, lengths] if successes is None else [returns, lengths, map(int, successes)]
-        write_numbers(self.evaluation, ("return", "length", _SUCCESS)[: len(columns)], zip(*columns, strict=True))
+        write_rows(self.evaluation, ("return", "length", _SUCCESS)[: len(columns)], zip(*columns, strict=True))
 
     def read_evaluation(self) -> list[tuple[float, ...]]:
         """Return the return, the length and any success of each episode that a comparison had the best agent play."""
@@ -238,15 +238,24 @@ class RunFolder:
         return board
 
 
-def _as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
+def run_to_start_from(init: str, seed: int) -> RunFolder:
+    """Return the run ``init``, or its run with this seed if it is an experiment of a comparison."""
+    if (run := RunFolder(init)).config.exists() or not any(run.path.glob("seed-*")):
+        return run
+    if not (run := RunFolder(run.path / f"seed-{seed}")).model.exists():
+        raise UsageError(f"{init} has no agent of seed {seed} to start from. Train that seed there first.")
+    return run
+
+
+def as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue().encode(errors="replace")
 
 
-def write_numbers(path: Path, header: Sequence[str], rows: Iterable[Sequence[float]]) -> None:
+def write_rows(path: Path, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
     with replacing(path) as draft:
-        draft.write_bytes(_as_csv([header, *rows]))
+        draft.write_bytes(as_csv(map(as_cell, row) for row in (header, *rows)))
 
 
 def read_numbers(path: Path, kind: type) -> list[Any]:
@@ -274,11 +283,11 @@ class EpisodeWriter:
             return
         header = [*_NUMBERS, _PLAYER, *[_SUCCESS] * board.has_success, *(f"info.{key}" for key in board.info_keys)]
         if header == self._header:
-            self._append(data := _as_csv(self._rows_from(self._rows)))
+            self._append(data := as_csv(self._rows_from(self._rows)))
             self._bytes += len(data)
         else:  # a column appears with its first value
             with replacing(self._path) as draft:
-                size = draft.write_bytes(_as_csv([header, *self._rows_from(0)]))
+                size = draft.write_bytes(as_csv([header, *self._rows_from(0)]))
             self._header, self._bytes = header, size
         self._rows = len(board)
 

@@ -15,7 +15,7 @@ from sb3_explore.experiments.output import warning_on_failure
 from sb3_explore.experiments.runs.agents import AgentSnapshot
 from sb3_explore.experiments.runs.coverage import CoverageCallback
 from sb3_explore.experiments.runs.evaluation import evaluation_envs, play_for_successes
-from sb3_explore.experiments.runs.folder import RunFolder, read_numbers, write_numbers
+from sb3_explore.experiments.runs.folder import RunFolder, read_numbers, write_rows
 from sb3_explore.experiments.runs.interrupts import stop_requested
 from sb3_explore.experiments.runs.scores import WINDOW, Scoreboard
 from sb3_explore.experiments.settings import Settings
@@ -100,7 +100,7 @@ class PeriodicEvaluation(BaseCallback):
 
     def _write(self) -> None:
         with warning_on_failure("Saving", OSError):
-            write_numbers(self._path, _COLUMNS, self._rows)
+            write_rows(self._path, _COLUMNS, self._rows)
 
 
 def check_evaluation(settings: Settings) -> None:

@@ -27,6 +27,7 @@ _MODULES = {
     "*noframeskip*": "ale_py",
     "dm_control/*": "shimmy",
     "popgym-*": "popgym",
+    "bsuite/*": "sb3_explore.envs.bsuite",
 }
 _MINATAR = "minatar.gym"
 # These ids are too plain to import a package for, so they only get a hint.

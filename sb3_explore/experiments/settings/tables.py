@@ -53,7 +53,7 @@ def read_table(path: str | os.PathLike[str]) -> Table:
         raise UsageError(f"{path} is not valid TOML: {error}.") from error
     folded = fold_keys(table)
     if len(folded) < len(table):
-        twice = next(key for key in folded if sum(_fold(other) == key for other in table) > 1)
+        twice = next(key for key in folded if sum(fold_key(other) == key for other in table) > 1)
         raise UsageError(f"{path} sets {twice} twice, in two spellings.")
     return folded
 
@@ -87,10 +87,10 @@ def _parse_value(text: str) -> Any:
 
 def fold_keys(table: Mapping[str, Any]) -> Table:
     """Spell the top-level keys in lower case, with underscores. Nested keys belong to other code, and stay."""
-    return {_fold(key): value for key, value in table.items()}
+    return {fold_key(key): value for key, value in table.items()}
 
 
-def _fold(key: str) -> str:
+def fold_key(key: str) -> str:
     return key.strip().lower().replace("-", "_")
 
 
