@@ -121,7 +121,8 @@ class Comparison:
         methods, rows = list(dict.fromkeys(score.variant for score in self.scores)), []
         for env, name in self._tasks.items():
             scores = [score for score in self.scores if score.env == env and merit(score) is not None]
-            best = max((value for value in map(merit, scores) if value is not None and value > -math.inf), default=None)
+            merits = {merit(score) or 0 for score in scores}
+            best = max(merits) if len(merits) > 1 else None
             cells = {score.variant: (Bold if merit(score) == best else str)(spell(score)) for score in scores}
             rows += [[name, *(cells.get(method, "-") for method in methods)]] if cells else []
         sheet = Sheet(caption, ["task", *methods], rows)

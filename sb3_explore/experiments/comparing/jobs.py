@@ -8,7 +8,8 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,13 +86,26 @@ def run_job(job: Job, on_progress: Callable[[float], None]) -> Failure | None:
 def run_locally(jobs: Sequence[Job], workers: int, on_progress: Callable[[Path, float], None]) -> Outcomes:
     """Run the jobs in ``workers`` processes, or with one worker in this process."""
     if workers == 1:
-        for job in jobs:
-            raise_if_stop_requested()
-            yield job, run_job(job, partial(on_progress, job.path))
+        with _sparing_what_is_loaded():
+            for job in jobs:
+                raise_if_stop_requested()
+                yield job, run_job(job, partial(on_progress, job.path))
         return
     work = partial(_run_in_worker, max(th.get_num_threads() // workers, 1))
     for job, outcome in map_in_processes(work, jobs, workers, lambda job, share: on_progress(job.path, share)):
         yield job, Failure.of(outcome) if isinstance(outcome, WorkerDied) else outcome
+
+
+@contextmanager
+def _sparing_what_is_loaded() -> Iterator[None]:
+    """Keep the collection after each run from going through the libraries, unless the caller has seen to that."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def _run_in_worker(threads: int, job: Job, on_progress: Callable[[float], None]) -> Failure | None:

@@ -89,10 +89,14 @@ class Entry:
 
 
 def control_of(entry: Entry, entries: Sequence[Entry]) -> Entry | None:
-    """Return the task's first entry with no bonus under the same algorithm. Only a variant may take another's."""
+    """Return the task's first entry with no bonus under the same algorithm.
+
+    Failing that, a variant takes another algorithm's, and any entry takes a published one.
+    """
     controls = [each for each in entries if each.env == entry.env and each.config["exploration"] == NONE]
     alike = [each for each in controls if each.config["algorithm"] == entry.config["algorithm"]]
-    control = next(iter(alike or (controls if entry.is_variant else [])), None)
+    others = [each for each in controls if entry.is_variant or each.is_published]
+    control = next(iter(alike or others), None)
     return None if control is entry else control
 
 

@@ -19,7 +19,8 @@ from sb3_explore.files import replacing
 
 _MOST_POINTS = 2_000  # more than a panel has pixels
 _LEGEND_CHARACTERS, _HANDLE_CHARACTERS = 120, 10
-_EXPLORERS_LINE: dict[str, Any] = {"linewidth": 0.9, "dashes": (3, 2), "label": EXPLORER}
+_GUIDE = "guide"
+_EXPLORERS_LINE: dict[str, Any] = {"linewidth": 0.9, "dashes": (3, 2), "label": EXPLORER, "gid": _GUIDE}
 
 
 class Measure(NamedTuple):
@@ -85,19 +86,22 @@ def legend_columns(labels: Sequence[str]) -> int:
 
 def draw_legend(figure: Figure, labels: Sequence[str], title: str) -> None:
     """Name the lines of all panels beneath them."""
-    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
-    if EXPLORER in lines:  # one entry stands for those of all colours
-        lines[EXPLORER] = Line2D([], [], color="0.5", **_EXPLORERS_LINE)
-    names = [name for name in [*labels, EXPLORER, "target"] if name in lines]
+    drawn = [line for axes in figure.axes for line in axes.lines]
+    # Apart, since a variant may be called "explorer" or "target" too.
+    lines, guides = ({x.get_label(): x for x in drawn if x.get_gid() == gid} for gid in (None, _GUIDE))
+    if EXPLORER in guides:  # one entry stands for those of all colours
+        guides[EXPLORER] = Line2D([], [], color="0.5", **_EXPLORERS_LINE)
+    entries = [(name, lines[name]) for name in labels if name in lines]
+    entries += [(name, guides[name]) for name in (EXPLORER, "target") if name in guides]
     legend = figure.legend(
-        [lines[name] for name in names],
-        [""] * len(names),
+        [line for _, line in entries],
+        [""] * len(entries),
         loc="outside lower center",
         ncols=legend_columns(labels),
         title=title,
         frameon=False,
     )
-    name_entries(legend, names)
+    name_entries(legend, [name for name, _ in entries])
 
 
 def name_entries(legend: Legend, names: Iterable[str]) -> None:
@@ -185,7 +189,7 @@ def _thinned(points: np.ndarray) -> np.ndarray:
 def draw_target(axes: Axes, target: float | None, label: str | None = None) -> None:
     if target is not None:
         label = label or f"target {target:g}".replace("-", "−")
-        axes.axhline(target, color="0.25", linestyle="--", linewidth=1, label=label)
+        axes.axhline(target, color="0.25", linestyle="--", linewidth=1, label=label, gid=_GUIDE)
 
 
 def label_steps(axes: Axes) -> None:
