@@ -1,6 +1,5 @@
 """Tuning every row of a comparison with one budget, and comparing the winners on fresh seeds."""
 
-import inspect
 import os
 import sys
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from typing import Any
 from sb3_explore.errors import UsageError, check_integer
 from sb3_explore.experiments.comparing.comparison import Comparison
 from sb3_explore.experiments.comparing.plan import Experiment, for_a_run
-from sb3_explore.experiments.comparing.runner import Runner
+from sb3_explore.experiments.comparing.runner import OPTIONS, Runner
 from sb3_explore.experiments.output import say
 from sb3_explore.experiments.settings.tables import NONE, Table, flatten, fold_keys, merge, read_text, without
 from sb3_explore.tuning.objective import FIRST_FINALIST_SEED, FIRST_TUNING_SEED, MAX_SEEDS, Objective
@@ -19,7 +18,6 @@ from sb3_explore.tuning.space import entries
 from sb3_explore.tuning.study import OF_THE_OBJECTIVE, TRIALS, read_study, tune, tune_table
 
 _OF_THE_STUDY = ("trials", "finalists", "finalist_seeds", "grace_period")
-_OF_THE_COMPARISON = inspect.signature(Runner).parameters.keys() - {"layers", "out"}
 _STUDY = "study"
 
 
@@ -33,7 +31,7 @@ def tune_and_compare(
     :param settings: all that ``compare`` takes. ``search`` changes the search space, here or inside a variant, and
         ``tune`` is a table of ``seeds``, ``finalists``, ``finalist_seeds``, ``default_search`` and ``grace_period``.
     """
-    of_the_comparison = {key: settings.pop(key) for key in _OF_THE_COMPARISON if key in settings}
+    of_the_comparison = {key: settings.pop(key) for key in OPTIONS if key in settings}
     tables = [fold_keys(layer) for layer in (*layers, settings)]
     runner = Runner([without(table, ["tune"]) for table in tables], out, **of_the_comparison)
     options = _options(merge(*tables).get("tune", {}), trials, runner.experiments)

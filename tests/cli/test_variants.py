@@ -119,6 +119,7 @@ def test_set_reaches_a_bonus_by_its_import_path(cli, named):
         ({"variants": {"a": {}, "A ": {}}}, "differ only in case"),
         ({"variants": {" ": {}}}, "needs a name"),
         ({"variants": {"a": {}}, "exploration": ["none", "rnd"]}, "must name its exploration"),
+        ({"variants": {"rnd": {"exploration": "icm"}}, "exploration": "rnd"}, "Rename the variant"),
         ({"score_range": [1, 1]}, "high end of score_range"),
         ({"suite": "frist-try"}, "first-try"),
         ({"tune": {"trails": 1}}, "trials"),
@@ -162,7 +163,8 @@ def test_a_table_that_the_user_made_beside_an_older_comparison_is_kept():
 def test_a_suite_lies_beneath_what_the_user_names():
     (sea,) = planned(suite="First_Try", env="deepsea", exploration="none")
     assert (sea.settings.timesteps, sea.settings.env_kwargs, sea.settings.algorithm) == (150_000, {"size": 16}, "PPO")
-    (sea,) = planned(suite="first-try", env="DeepSea", exploration="none", episodes=5)
+    assert planned(suite="first-try", env="DeepSea", timesteps=7)[0].settings.timesteps == 7
+    (sea,) = planned(suite="first-try", env="DeepSea", exploration="none", DeepSea={"episodes": 5})
     assert (sea.settings.episodes, sea.settings.timesteps, sea.settings.target_return) == (5, None, 0.9)
 
 

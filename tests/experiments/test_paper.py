@@ -73,7 +73,7 @@ def test_names_stay_text_in_markdown(name):
 
 
 def test_names_stay_text_in_latex():
-    text = as_latex([Sheet("5%", ["[a]", "x"], [["\\input{b} #$&_^ β--c", Bold("-1 [-2, 0]")]])], ["<a~b>"])
+    text = as_latex({"x": Sheet("5%", ["[a]", "x"], [["\\input{b} #$&_^ β--c", Bold("-1 [-2, 0]")]])}, ["<a~b>"])
     assert (
         r"\caption{5\%}" in text and "\n{[}a] & x" in text and r"\textless{}a\textasciitilde{}b\textgreater{}" in text
     )

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field, fields
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from sb3_explore.experiments.comparing.aggregates import Aggregate
 from sb3_explore.experiments.comparing.markup import Bold, Sheet, as_latex, as_markdown, as_text
@@ -47,11 +49,11 @@ class Comparison:
 
     def to_markdown(self) -> str:
         """Return the text of table.md."""
-        return as_markdown(list(self._for_a_paper()), self._notes)
+        return as_markdown([sheet for _, sheet in self._for_a_paper()], self._notes)
 
     def to_latex(self) -> str:
         """Return the text of table.tex."""
-        return as_latex(list(self._for_a_paper()), self._notes)
+        return as_latex(dict(self._for_a_paper()), self._notes)
 
     @property
     def _tasks(self) -> dict[str, str]:
@@ -71,8 +73,7 @@ class Comparison:
 
     def _of_task(self, env: str, caption: str) -> Sheet:
         scores = [score for score in self.scores if score.env == env]
-        was_reached = any(math.isfinite(score.steps_to_target or math.inf) for score in scores)
-        rows = [_cells(score, self._has_variants, was_reached) for score in scores]
+        rows = [_cells(score, self._has_variants, _any_reached(scores)) for score in scores]
         return Sheet.of(caption, rows, names=2 + self._has_variants)
 
     def _across(self, caption: str) -> Sheet:
@@ -88,45 +89,54 @@ class Comparison:
         ]
         return Sheet.of(caption, rows)
 
-    def _for_a_paper(self) -> Iterator[Sheet]:
+    def _for_a_paper(self) -> Iterator[tuple[str, Sheet]]:
+        """Yield each table with its label."""
         counts = sorted({score.finished for score in self.scores})
         seeds = f"{counts[0]} seed(s)" if len(counts) == 1 else f"{counts[0]} to {counts[-1]} seeds"
         if len(self._tasks) == 1:
             ((env, name),) = self._tasks.items()
-            yield self._of_task(env, f"Results on {name}. IQM is the interquartile mean over {seeds}.")
+            yield "returns", self._of_task(env, f"Results on {name}. IQM is the interquartile mean over {seeds}.")
             return
-        yield self._by_task(
-            f"Final return: the interquartile mean (IQM) over {seeds}, with its 95% bootstrap interval. "
-            "Each task's highest is bold.",
-            lambda score: score.final_return,
-            lambda score: _number(score.final_return) + _bracketed(score.interval, _number),
-        )
+        caption = f"Final return: the interquartile mean (IQM) over {seeds}, with its 95% bootstrap interval."
+        yield "returns", self._by_task(caption, attrgetter("final_return"), _return_and_interval)
         if any(score.success_rate is not None for score in self.scores):
             caption = "Final success rate: the IQM over the seeds."
-            yield self._by_task(caption, lambda score: score.success_rate, lambda score: _share(score.success_rate))
-        if any(math.isfinite(score.steps_to_target or math.inf) for score in self.scores):
-            yield self._by_task(
-                "Steps until the running average in training reaches the target: the median over the seeds.",
-                lambda score: score.steps_to_target and -score.steps_to_target,
-                lambda score: _steps(score.steps_to_target),
+            yield "success", self._by_task(caption, attrgetter("success_rate"), lambda x: _share(x.success_rate))
+        if _any_reached(self.scores):
+            caption = "Steps until the running average in training reaches the target: the median over the seeds."
+            yield (
+                "steps",
+                self._by_task(caption, attrgetter("steps_to_target"), lambda x: _steps(x.steps_to_target), min),
             )
         if rows := self.across_tasks:
-            yield self._across(f"Across {len(self._shared_tasks)} tasks, with 95% stratified bootstrap intervals.")
+            caption = f"Across {len(self._shared_tasks)} tasks, with 95% stratified bootstrap intervals."
+            yield "across-tasks", self._across(caption)
         if len(rows) > 2:
+            caption = "The probability that the row improves on the column, across tasks."
             cells = [[name, *(_estimate(row, row.beats.get(x)) or "-" for x in rows)] for name, row in rows.items()]
-            yield Sheet("The probability that the row improves on the column, across tasks.", ["", *rows], cells)
+            yield "improvement", Sheet(caption, ["", *rows], cells)
 
-    def _by_task(self, caption: str, merit: Callable[[Score], float | None], spell: Callable[[Score], str]) -> Sheet:
+    def _by_task(
+        self, caption: str, merit: Callable[[Score], Any], spell: Callable[[Score], str], pick: Callable = max
+    ) -> Sheet:
         """Lay out one figure by task and method, with the longer of the two lists down the page."""
         methods, rows = list(dict.fromkeys(score.variant for score in self.scores)), []
         for env, name in self._tasks.items():
             scores = [score for score in self.scores if score.env == env and merit(score) is not None]
-            merits = {merit(score) or 0 for score in scores}
-            best = max(merits) if len(merits) > 1 else None
+            merits = set(map(merit, scores))
+            best = pick(merits) if len(merits) > 1 else None
             cells = {score.variant: (Bold if merit(score) == best else str)(spell(score)) for score in scores}
             rows += [[name, *(cells.get(method, "-") for method in methods)]] if cells else []
-        sheet = Sheet(caption, ["task", *methods], rows)
+        sheet = Sheet(f"{caption} Each task's best is bold.", ["task", *methods], rows)
         return sheet.transposed("variant") if len(methods) > len(self._tasks) else sheet
+
+
+def _any_reached(scores: Sequence[Score]) -> bool:
+    return any(math.isfinite(score.steps_to_target or math.inf) for score in scores)
+
+
+def _return_and_interval(score: Score) -> str:
+    return _number(score.final_return) + _bracketed(score.interval, _number)
 
 
 def _plain_names(score: Score) -> tuple[str, str]:

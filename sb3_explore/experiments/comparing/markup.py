@@ -1,7 +1,7 @@
 """A table as plain text, Markdown and LaTeX. Whatever a cell holds stays text in each."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 _ROWS_ON_A_PAGE = 35
@@ -68,18 +68,20 @@ def _markdown(text: str) -> str:
     return f"**{escaped}**" if isinstance(text, Bold) else escaped
 
 
-def as_latex(sheets: Sequence[Sheet], notes: Sequence[str]) -> str:
-    """Return a float for each sheet, with the notes beneath the first."""
-    pages = [
-        sheet._replace(rows=sheet.rows[start : start + _ROWS_ON_A_PAGE])
-        for sheet in sheets
-        for start in range(0, len(sheet.rows), _ROWS_ON_A_PAGE)
-    ]
-    floats = [_float(page, [] if index else notes) for index, page in enumerate(pages)]
+def as_latex(sheets: Mapping[str, Sheet], notes: Sequence[str]) -> str:
+    """Return a float for each sheet, with the notes beneath the first.
+
+    :param sheets: by their labels
+    """
+    floats: list[str] = []
+    for label, sheet in sheets.items():
+        for page, start in enumerate(range(0, len(sheet.rows), _ROWS_ON_A_PAGE)):
+            part = sheet._replace(rows=sheet.rows[start : start + _ROWS_ON_A_PAGE])
+            floats.append(_float(part, f"{label}-{page + 1}" if page else label, [] if floats else notes))
     return "\n\n".join([r"% This needs \usepackage{booktabs,graphicx}.", *floats]) + "\n"
 
 
-def _float(sheet: Sheet, notes: Sequence[str]) -> str:
+def _float(sheet: Sheet, label: str, notes: Sequence[str]) -> str:
     header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (sheet.header, *sheet.rows))
     columns = "l" * sheet.names + "r" * (len(sheet.header) - sheet.names)
     beneath = [r"\par\smallskip\raggedright\footnotesize", *map(_latex, notes)] if notes else []
@@ -87,6 +89,7 @@ def _float(sheet: Sheet, notes: Sequence[str]) -> str:
         r"\begin{table}[htbp]",
         r"\centering",
         rf"\caption{{{_latex(sheet.caption)}}}",
+        rf"\label{{tab:{label}}}",
         r"\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{columns}}}",

@@ -10,7 +10,7 @@ from sb3_explore.errors import UsageError, check_number
 from sb3_explore.experience.recorder import original_space
 from sb3_explore.experiments.comparing.pairing import paired_experiment
 from sb3_explore.experiments.comparing.scopes import Scopes
-from sb3_explore.experiments.comparing.suites import Suite
+from sb3_explore.experiments.comparing.suites import Suite, short_name
 from sb3_explore.experiments.comparing.variants import OF_THE_TASK, Variant, read_variants
 from sb3_explore.experiments.runs.callbacks import pickled
 from sb3_explore.experiments.runs.coverage import VisitMap
@@ -118,7 +118,7 @@ def plan(layers: Sequence[Mapping[str, Any]], seeds: int, out: Path) -> list[Exp
     tasks, rows = _tasks(given, suite, variants), _rows(given, variants)
     bonuses = [names.get("exploration") for _, names in rows]
     bonuses += [layer.get("exploration") for variant in variants for layer in variant.layers]
-    scopes = Scopes(map(str, [*tasks, *filter(None, bonuses)]))
+    scopes = Scopes(map(str, [*tasks, *filter(None, bonuses), *map(short_name, suite.tasks if suite else ())]))
     layers = [without(layer, ("variants", "suite")) for layer in layers]
     stored = {variant.name: _read_stored(out / variant.folder) for variant in (Variant(), *variants)}
     experiments: dict[Path, Experiment] = {}
@@ -154,6 +154,8 @@ def _rows(given: Table, variants: Sequence[Variant]) -> list[tuple[Variant, Tabl
     if heirs and len(bonuses) > 1:
         raise UsageError(f"The variant {heirs[0].name!r} must name its exploration, since the plan names several.")
     plain = [] if heirs else bonuses if bonuses or variants else [{"exploration": NONE}, {}]
+    for name in {str(bonus.get("exploration")) for bonus in plain} & {variant.name for variant in variants}:
+        raise UsageError(f"The bonus {name} and a variant would be rows of one name. Rename the variant.")
     pairs = [*((Variant(), bonus) for bonus in plain), *((variant, merge(*bonuses[:1])) for variant in variants)]
     return [(variant, algorithm | bonus) for algorithm in algorithms or [{}] for variant, bonus in pairs]
 
@@ -210,6 +212,7 @@ class _Task:
     ) -> None:
         self._env = env = env_id(typed)
         self._spellings = [registered_id(env).rpartition("-v")[0], registered_id(env), env, str(typed)]
+        self._spellings += [short_name(env)] if of_the_suite else []
         self._of_the_suite, self._scopes = of_the_suite, scopes
         self._layers = [without(layer, NAMES) for layer in layers]
         self._stored = [

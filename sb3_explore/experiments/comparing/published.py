@@ -86,6 +86,6 @@ def _notes(suite: Suite, found: Sequence[Table], alike: Sequence[Table]) -> Iter
     if not found:
         yield f"The suite {suite.name} has no published results on these tasks."
     if versions := sorted({each["version"] for each in alike}):
-        yield f"The published rows were measured by sb3-explore {' and '.join(versions)}, on seeds of their own."
+        yield f"The published rows come from sb3-explore {' and '.join(versions)}, with their own seeds and evaluation."
     if others := {each["config"]["env"] for each in found} - {each["config"]["env"] for each in alike}:
         yield f"Published results are left out on {len(others)} task(s), where they had another budget, target or task."

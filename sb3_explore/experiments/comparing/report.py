@@ -98,7 +98,7 @@ def judge(
 def _explanations(comparison: Comparison, entries: Sequence[Entry]) -> Iterator[str]:
     controls = dict.fromkeys(control.method for entry in entries if (control := control_of(entry, entries)))
     if controls and any(entry.is_variant or entry.is_published for entry in entries):
-        yield f"The control is this row: {' or '.join(controls)}."
+        yield f"Control: {' or '.join(controls)}."
     if not comparison.across_tasks:
         return
     shared = next(iter(comparison.across_tasks.values())).scores

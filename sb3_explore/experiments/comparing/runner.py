@@ -63,33 +63,32 @@ def compare(
     :param settings: more settings. ``env``, ``algorithm`` and ``exploration`` may be lists. ``suite`` names a set of
         tasks, and ``variants`` holds by name each variant's settings, or the path of a file of them.
     """
+    options = {"seeds": seeds, "workers": workers, "scheduler": scheduler, "progress_bar": progress_bar}
     return Runner(
-        [*layers, settings], out, seeds, workers, scheduler, progress_bar, evaluate, callbacks, published
+        [*layers, settings], out, **options, evaluate=evaluate, callbacks=callbacks, published=published
     ).run()
 
 
-class Runner:
-    """Making one checks the plan, and writes nothing. :func:`compare` describes the parameters."""
+#: What ``compare`` takes beside the settings, with the defaults.
+OPTIONS: Table = dict(compare.__kwdefaults__ or {})
 
-    def __init__(
-        self,
-        layers: Sequence[Mapping[str, Any]],
-        out: str | os.PathLike[str],
-        seeds: int = 5,
-        workers: int = 1,
-        scheduler: str | None = None,
-        progress_bar: bool = False,
-        evaluate: int = 0,
-        callbacks: Any = None,
-        published: bool = True,
-    ) -> None:
-        seeds = check_integer("seeds", seeds, 1, MAX_SEEDS)
-        self.workers = check_integer("workers", workers, 1, MAX_WORKERS)
+
+class Runner:
+    """Making one checks the plan, and writes nothing.
+
+    :param options: any of ``OPTIONS``
+    """
+
+    def __init__(self, layers: Sequence[Mapping[str, Any]], out: str | os.PathLike[str], **options: Any) -> None:
+        options = OPTIONS | options
+        seeds, scheduler = check_integer("seeds", options["seeds"], 1, MAX_SEEDS), options["scheduler"]
+        self.workers = check_integer("workers", options["workers"], 1, MAX_WORKERS)
         if scheduler is not None and self.workers > 1:
             raise UsageError("Give --workers or --scheduler, not both. A cluster has its own workers.")
-        self.folder, self._evaluate = Path(out), check_integer("evaluate", evaluate, 0)
-        self._scheduler, self._progress_bar, self._callbacks = scheduler, progress_bar, pickled(callbacks)
-        self._suite, self._published = suite_in(layers), check_bool("published", published)
+        self.folder, self._evaluate = Path(out), check_integer("evaluate", options["evaluate"], 0)
+        self._scheduler, self._progress_bar = scheduler, options["progress_bar"]
+        self._callbacks = pickled(callbacks := options["callbacks"])
+        self._suite, self._published = suite_in(layers), check_bool("published", options["published"])
         self.experiments = plan(layers, seeds, self.folder)
         for experiment in self.experiments:  # a mistake must not wait for each run to meet it
             check_callbacks([*as_list(experiment.settings.callbacks), *as_list(callbacks)])

@@ -27,7 +27,7 @@ _PACKAGES = {
 
 def short_name(env: str) -> str:
     """Return a task's name without its module, its namespace and its version."""
-    name = registered_id(env).rpartition("/")[2]
+    name = registered_id(env).rpartition("/")[2].removeprefix("MiniGrid-").removeprefix("popgym-")
     stem, _, version = name.rpartition("-v")
     return stem if stem and version.isdecimal() else name
 
