@@ -13,8 +13,9 @@ from torch import nn
 from sb3_explore.core import migrations
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number
 from sb3_explore.features.channels import Channels, ChannelStatistics, as_inputs
-from sb3_explore.features.spaces import finite_bounds, flat_size
-from sb3_explore.formulas import scalar
+from sb3_explore.features.grids import Grid, holds_whole_numbers
+from sb3_explore.features.spaces import LARGEST_CODE_GRID, finite_bounds, flat_size, parts
+from sb3_explore.formulas import multiples, scalar
 
 _MOST_FREQUENCIES = 4096
 # Of a sine, beside channels of deviation 1.
@@ -34,6 +35,10 @@ _FAR, _FAR_SHIFT = 100.0, 5.0
 _LEAST_FAR_ROWS = 16
 _LEAST_READABLE = 1 / 16
 _PRECISION_OF_CENTRE = 1e-14
+
+# Of a flag in a view, so that a network learns from the views sooner than from the grid as a whole.
+_VIEW_GAIN = 3.0
+_MOST_VIEWS = 16
 
 # How many objects, colours and states a MiniGrid tile can have. Each is one flag, of a channel and a code.
 _CODES_BY_CHANNEL = (11, 6, 3)
@@ -241,6 +246,88 @@ def _assign(buffer: th.Tensor, values: Any) -> None:
     buffer.copy_(th.from_numpy(np.array(values)))
 
 
+class EgocentricExtractor(StandardizedExtractor):
+    """Gives what ``StandardizedExtractor`` does, followed by views of a small grid around the things that move in it.
+
+    Such a thing is a channel, or a code, that always marks one cell, as a player or a ball does. What a network learns
+    from a view holds wherever that thing is. Our algorithms find these channels when they measure the inputs, and
+    until then the views are blank. Of a Dict's grids, the first is read. Other keywords go to the parent class.
+
+    :param radius: how many cells a view reaches to each side
+    :param n_views: how many things to follow at most
+    :param n_frames: how many frames ``VecFrameStack`` has laid along the last axis
+    """
+
+    #: The channel at the centre of each view, or −1 while it is blank.
+    followed: th.Tensor
+    codes: th.Tensor
+    windows: th.Tensor
+
+    def __init__(
+        self, observation_space: spaces.Space, radius: int = 3, n_views: int = 2, n_frames: int = 1, **kwargs: Any
+    ) -> None:
+        n_frames, n_views = check_integer("n_frames", n_frames), check_integer("n_views", n_views, 1, _MOST_VIEWS)
+        grids = [Grid.of(part, n_frames) for part in parts(observation_space)]
+        if (grid := next(filter(None, grids), None)) is None:
+            raise UsageError(f"EgocentricExtractor needs a small grid of flags or codes, not {observation_space}.")
+        is_dict = isinstance(observation_space, spaces.Dict)
+        # Standardising leaves these as they are, and gives them no sines.
+        self._has_only_flags = not is_dict and grid.codes == range(1, 2) and holds_whole_numbers(observation_space)
+        super().__init__(observation_space, **kwargs | ({"n_frequencies": 0} if self._has_only_flags else {}))
+        self._grid, self._key = grid, self._channels.keys[grids.index(grid)] if is_dict else None
+        self._windows = grid.windows(check_integer("radius", radius, 1, LARGEST_CODE_GRID))
+        self._codes = np.array(grid.codes)
+        in_views = n_views * self._windows.shape[1] * grid.n_channels
+        self._gains = np.float32([1, _VIEW_GAIN]).repeat([self.features_dim, in_views])
+        self._features_dim += in_views
+        self.register_buffer("followed", th.full((n_views,), -1))
+        self.register_buffer("codes", th.tensor(self._codes).float(), persistent=False)
+        self.register_buffer("windows", th.tensor(self._windows), persistent=False)
+
+    def _grids_in(self, observations: Any) -> Any:
+        return observations if self._key is None else observations[self._key]
+
+    def forward(self, observations: th.Tensor | dict[str, th.Tensor]) -> th.Tensor:
+        cells = self._grid.cells(self._grids_in(observations).float(), th.movedim)
+        flags = nn.functional.pad((cells == self.codes).flatten(2).float(), (0, 0, 1, 0))
+        places = flags.index_select(2, self.followed.clamp(min=0)).argmax(dim=1) * (self.followed >= 0)
+        views = flags.gather(1, self.windows[places].flatten(1)[:, :, None].expand(-1, -1, flags.shape[2]))
+        return th.cat([super().forward(observations), _VIEW_GAIN * views.flatten(1)], dim=1)
+
+    def _flags(self, observations: Any) -> np.ndarray:
+        """Return [rows, cells, channels]. The first cell is blank, and stands for any outside the grid."""
+        cells = self._grid.cells(np.asarray(self._grids_in(observations)), np.moveaxis)
+        flags = np.zeros((len(cells), len(self._windows), self._grid.n_channels), bool)
+        flags[:, 1:] = (cells if cells.dtype == bool else cells == self._codes).reshape(flags[:, 1:].shape)
+        return flags
+
+    def encoding(self, may_skip_columns: bool = False) -> Callable[[Any], np.ndarray]:
+        """:param may_skip_columns: those that a batch does not use may be left out"""
+        standardized, followed, zeros = super().encoding(), self.followed.numpy(), np.zeros_like(self._gains)
+
+        def encode(observations: Any) -> np.ndarray:
+            rows, cells, channels = (flags := self._flags(observations)).shape
+            places = flags[:, :, followed].argmax(axis=1) * (followed >= 0)
+            seen = self._windows[places].reshape(rows, -1) + multiples(cells, rows)[:, None]
+            views = flags.reshape(-1, channels).take(seen, axis=0).reshape(rows, -1)
+            if may_skip_columns and self._has_only_flags and holds_whole_numbers(grids := np.asarray(observations)):
+                whole = grids.reshape(rows, -1).astype(bool, copy=False)
+                return as_inputs(np.concatenate([whole, views], axis=1), zeros, self._gains)
+            return np.concatenate([standardized(observations), views * scalar(_VIEW_GAIN)], axis=1)
+
+        return encode
+
+    def fit(self, observations: Any, n_envs: int = 1) -> None:
+        """Measure the channels, and choose those that the views follow."""
+        super().fit(observations, n_envs)
+        moving = self._grid.moving_channels(self._flags(observations)[:, 1:], n_envs)
+        _assign(self.followed, (moving + [-1] * len(self.followed))[: len(self.followed)])
+
+    def scale_new_ranges(self, observations: Any) -> None:
+        if not self._has_only_flags:
+            super().scale_new_ranges(observations)
+
+
 class GridExtractor(BaseFeaturesExtractor):
     """MiniGrid's view, with each tile's object, colour and state one-hot.
 
@@ -315,4 +402,5 @@ def standardizers(network: nn.Module) -> list[StandardizedExtractor | GridExtrac
 def reads_all_digits(policy: nn.Module) -> bool:
     """Tell whether a policy, or one of its networks, takes observations in any precision."""
     owners = policy, getattr(policy, "q_net", None), getattr(policy, "actor", None)
-    return any(type(getattr(owner, "features_extractor", None)) is StandardizedExtractor for owner in owners)
+    kinds = {type(getattr(owner, "features_extractor", None)) for owner in owners}
+    return not kinds.isdisjoint((StandardizedExtractor, EgocentricExtractor))

@@ -10,7 +10,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 
 from sb3_explore.features.channels import MANY_INPUTS, OneHot, as_hot_columns, flat_floats
-from sb3_explore.features.extractors import GridExtractor, ScaledExtractor, StandardizedExtractor
+from sb3_explore.features.extractors import EgocentricExtractor, GridExtractor, ScaledExtractor, StandardizedExtractor
 from sb3_explore.features.missions import CodeExtractor
 from sb3_explore.features.spaces import categories
 
@@ -30,6 +30,8 @@ def encoding_of(extractor: Any, space: spaces.Space, normalize_images: bool, is_
         return as_hot_columns
     if kind is StandardizedExtractor:
         return extractor.encoding() if extractor.gain.is_cpu else None
+    if kind is EgocentricExtractor:
+        return extractor.encoding(may_skip_columns=not is_part) if extractor.gain.is_cpu else None
     if kind in (GridExtractor, CodeExtractor):
         return None if is_part else extractor.encode
     if isinstance(space, spaces.Dict):

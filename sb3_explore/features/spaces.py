@@ -15,7 +15,8 @@ Select: TypeAlias = int | str | Sequence[int] | Sequence[str] | Mapping[str, Seq
 
 # Environments write "no bound" as inf, as the largest float or integer, or as some huge round number.
 _NO_BOUND = 1e9
-_LARGEST_CODE_GRID = 12
+#: With a longer side, a grid is taken for a picture.
+LARGEST_CODE_GRID = 12
 _LEAST_TILES = 16
 #: Whole numbers from 0 up to this one may be codes.
 LARGEST_CODE = 31
@@ -38,12 +39,12 @@ def is_code_grid(space: spaces.Space) -> bool:
     if len(shape) != 3 or space.dtype != np.uint8:
         return False
     # Stacked frames can have more channels than rows, so the two sides are the two smallest axes.
-    return sorted(shape)[1] <= _LARGEST_CODE_GRID
+    return sorted(shape)[1] <= LARGEST_CODE_GRID
 
 
 def is_picture(space: spaces.Space) -> bool:
     """Tell whether this is an image large enough for a convolutional network."""
-    return isinstance(space, spaces.Box) and len(space.shape) == 3 and sorted(space.shape)[1] > _LARGEST_CODE_GRID
+    return isinstance(space, spaces.Box) and len(space.shape) == 3 and sorted(space.shape)[1] > LARGEST_CODE_GRID
 
 
 def may_hold_codes(space: spaces.Space) -> bool:
