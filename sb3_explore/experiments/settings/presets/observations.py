@@ -1,4 +1,4 @@
-"""What a task's agent will observe, and the wrapper and extractors that read MiniGrid's observations."""
+"""What a task's agent will observe, and the wrapper and extractors that read a small grid or MiniGrid's view."""
 
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -16,8 +16,9 @@ from sb3_explore.experiments.settings.held import instance_in, is_vector
 from sb3_explore.experiments.settings.making import make_wrapped_env, readable, wrap_all
 from sb3_explore.experiments.settings.rules import RULES, check_table, env_parameters, under
 from sb3_explore.experiments.settings.tables import Table
+from sb3_explore.features.grids import Grid
 from sb3_explore.features.missions import has_mission_text, matches, named_things
-from sb3_explore.features.spaces import LARGEST_CODE, is_code_grid, parts
+from sb3_explore.features.spaces import LARGEST_CODE, is_code_grid, is_picture, parts
 
 ONLY_THE_VIEW = "minigrid.wrappers.ImgObsWrapper"
 _WITH_MISSION = "sb3_explore.MissionWrapper"
@@ -38,6 +39,8 @@ class Task:
     :param wrappers: the given ones, followed by any that a mission's text needs
     :param n_codes: how many codes the image of a MiniGrid task has, or 0 if it holds something else
     :param is_view: the observation is one grid of MiniGrid's own tiles, and nothing else
+    :param n_frames: how many ``frame_stack`` has laid side by side
+    :param has_grid: the agent gets a small grid of flags or codes, which is not in MiniGrid's form
     """
 
     observations: spaces.Space
@@ -46,6 +49,8 @@ class Task:
     is_minigrid: bool = False
     n_codes: int = 0
     is_view: bool = False
+    n_frames: int = 1
+    has_grid: bool = False
 
 
 def look_at_task(env: str, given: Table) -> Task:
@@ -71,6 +76,10 @@ def look_at_task(env: str, given: Table) -> Task:
         seen.close()
     task.is_view = task.is_view and seen.observation_space == task.observations
     task.observations, task.actions = seen.observation_space, seen.action_space
+    task.n_frames, each = own["frame_stack"] if is_stacked else 1, parts(task.observations)
+    # VecNormalize turns flags into real numbers.
+    if not (task.is_minigrid or given.get("normalize") or any(map(is_picture, each))):
+        task.has_grid = any(Grid.of(part, task.n_frames) for part in each)
     return task
 
 
@@ -133,6 +142,12 @@ def _without_needless_colours(mission: str, grid: Any) -> str:
 
 def needs_cnn(space: spaces.Space) -> bool:
     return is_image_space(space) and sorted(space.shape or ())[1] >= _SMALLEST_NATURE_CNN_SIDE
+
+
+def grid_extractor(task: Task) -> Table:
+    """Return the policy's keywords for a task that has a small grid."""
+    kwargs = {"features_extractor_kwargs": {"n_frames": task.n_frames}} if task.n_frames > 1 else {}
+    return _extractor("sb3_explore.EgocentricExtractor") | kwargs
 
 
 def policy_extractor(task: Task, normalize: bool, standardizes: bool) -> Table:
