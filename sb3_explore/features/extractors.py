@@ -278,7 +278,7 @@ class EgocentricExtractor(StandardizedExtractor):
         self._windows = grid.windows(check_integer("radius", radius, 1, LARGEST_CODE_GRID))
         self._codes = np.array(grid.codes)
         in_views = n_views * self._windows.shape[1] * grid.n_channels
-        self._gains = np.float32([1, _VIEW_GAIN]).repeat([self.features_dim, in_views])
+        self._gains = np.array([1, _VIEW_GAIN], np.float32).repeat([self.features_dim, in_views])
         self._features_dim += in_views
         self.register_buffer("followed", th.full((n_views,), -1))
         self.register_buffer("codes", th.tensor(self._codes).float(), persistent=False)
