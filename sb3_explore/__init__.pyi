@@ -30,6 +30,7 @@ from .errors import UsageError as UsageError
 from .experiments import FigureCallback as FigureCallback
 from .experiments import from_preset as from_preset
 from .features import CodeExtractor as CodeExtractor
+from .features import EgocentricExtractor as EgocentricExtractor
 from .features import GridExtractor as GridExtractor
 from .features import MissionWrapper as MissionWrapper
 from .features import ScaledExtractor as ScaledExtractor

@@ -3,14 +3,17 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import ModuleType
 
 import gymnasium as gym
 import pytest
+from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_explore import UsageError, from_preset
 from sb3_explore.experiments import Settings, compare, evaluate, export, train
 from sb3_explore.experiments.runs.folder import RunFolder
+from sb3_explore.experiments.settings.naming import env_id
 from sb3_explore.tuning import Objective, tune
 from tests.cli import warehouse
 from tests.cli.commands import column, episodes
@@ -77,13 +80,20 @@ def test_a_class_is_not_taken_for_gymnasiums_task_of_that_name(my_env):
         ("", "Warehouse", ["FILE.py:Warehouse"]),
         ("", "FetchReach-v4", ["gymnasium_robotics:FetchReach-v4"]),
         ("", "highway-fast-v0", ["highway_env:highway-fast-v0"]),
-        ("", "MinAtar/Breakout-v1", ["minatar.gym:MinAtar/Breakout-v1"]),
     ],
 )
 def test_a_task_that_cannot_be_made_says_why(cli, my_env, code, name, words):
     my_env.write_text(code)
     status, _, err = cli("train", "--env", name, *FLAGS)
     assert (status, [word for word in words if word not in err], Path("run").exists()) == (2, [], False)
+
+
+@pytest.mark.parametrize("name", ["MinAtar/Store-v1", "minatar.gym:MinAtar/Store-v1"])
+def test_minatars_tasks_are_registered_when_one_is_named(name, monkeypatch):
+    module, spec = ModuleType("minatar.gym"), EnvSpec("MinAtar/Store-v1", Warehouse)
+    module.register_envs = lambda: monkeypatch.setitem(gym.registry, spec.id, spec)
+    monkeypatch.setitem(sys.modules, "minatar.gym", module)
+    assert env_id(name) == name
 
 
 def test_a_file_with_the_name_of_a_library_is_refused(cli):

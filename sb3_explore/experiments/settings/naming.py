@@ -20,6 +20,7 @@ from sb3_explore.experiments.settings.user_code import folder_of, import_from
 DEFAULT_ENV = "MountainCar-v0"
 
 # The packages that register well-known tasks, and need not be named.
+_MINATAR = "minatar.gym"
 _MODULES = {
     "minigrid-*": "minigrid",
     "babyai-*": "minigrid",
@@ -28,14 +29,13 @@ _MODULES = {
     "dm_control/*": "shimmy",
     "popgym-*": "popgym",
     "bsuite/*": "sb3_explore.envs.bsuite",
+    "minatar/*": _MINATAR,
 }
-_MINATAR = "minatar.gym"
 # These ids are too plain to import a package for, so they only get a hint.
 _HINTS = {
     ("gymnasium-robotics", "gymnasium_robotics"): "fetch* hand[mr]* pointmaze* antmaze* adroithand* frankakitchen*",
     ("highway-env", "highway_env"): "highway-* merge-* roundabout-* parking-* intersection-* racetrack-* two-way-* "
     "u-turn-* lane-keeping-* exit-*",
-    ("MinAtar", _MINATAR): "minatar/*",
 }
 
 
@@ -60,7 +60,7 @@ def env_id(env: Any, folder: Any = None) -> str:
     module = None
     if needed := path or registering_module(name):
         module = import_from(needed, str(folder) if path and folder else None)
-    if path == _MINATAR and not any(known.startswith("MinAtar/") for known in gym.registry):
+    if needed == _MINATAR and not any(known.startswith("MinAtar/") for known in gym.registry):
         vars(module)["register_envs"]()  # it leaves that to a hook which Gymnasium 1.0 dropped
     own = module if path else None
     if name not in gym.registry and not callable(_attribute(own, name)):

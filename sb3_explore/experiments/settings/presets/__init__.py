@@ -27,6 +27,7 @@ from sb3_explore.experiments.settings.presets.observations import (
     ONLY_THE_VIEW,
     Task,
     bonus_extractor,
+    grid_extractor,
     look_at_task,
     policy_extractor,
 )
@@ -94,7 +95,7 @@ def find_preset(env: str, exploration: str | None, given: Table) -> tuple[Table,
     task, is_for_minigrid = None, preset.get("wrappers") == [ONLY_THE_VIEW]
     if "exploration" not in preset or is_for_minigrid:
         task = look_at_task(env, given if is_for_minigrid or not is_wanted else merge(preset, given))
-        algorithm = algorithm or _choose_algorithm(task.actions, given)
+        algorithm = algorithm or _choose_algorithm(task, given)
         if "exploration" not in preset:
             preset = merge(_without_other_extractors(_general_preset(algorithm, task, given), preset), preset)
     names = {"algorithm": algorithm, "exploration": exploration or preset["exploration"]}
@@ -107,13 +108,16 @@ def find_preset(env: str, exploration: str | None, given: Table) -> tuple[Table,
     return _sharing_steps(preset, algorithm, given), names
 
 
-def _choose_algorithm(action_space: spaces.Space, given: Table) -> str:
-    """Return PPO, or on a small budget DQN or SAC. A setting that only one of the two takes decides for that one."""
+def _choose_algorithm(task: Task, given: Table) -> str:
+    """Return PPO, or DQN or SAC where replay pays. A setting that only one of the two takes decides for that one."""
+    action_space = task.actions
     is_bounded_box = isinstance(action_space, spaces.Box) and action_space.is_bounded()
     if not (is_bounded_box or isinstance(action_space, spaces.Discrete)):
         return "PPO"
     names = ["PPO", "SAC" if is_bounded_box else "DQN"]
-    if any(isinstance(given.get(unit), Real) and given[unit] < few for unit, few in _FEW.items()):
+    # Whoever gives these without an algorithm may mean PPO's, such as a GRU or a rollout's length.
+    suits_dqn = task.has_grid and not (is_bounded_box or given.keys() & {"policy", "n_steps"})
+    if suits_dqn or any(isinstance(given.get(unit), Real) and given[unit] < few for unit, few in _FEW.items()):
         names.reverse()
     return max(names, key=lambda name: len(given.keys() & named_keywords(algorithm_class(name)).keys()))
 
@@ -128,9 +132,11 @@ def _general_preset(algorithm: str, task: Task, given: Table) -> Table:
     if not traits.takes_bonus:
         return {"exploration": "noveld"}  # on raw inputs, it is easier to follow than tiles
     own = tables[algorithm]
-    preset = merge(tables["all"], without(own, ["continuous", "recurrent"]))
+    preset = merge(tables["all"], without(own, ["continuous", "recurrent", "grid"]))
     if isinstance(task.actions, spaces.Box):
         preset = merge(preset, own.get("continuous", {}))
+    if task.has_grid:
+        preset = merge(preset, own.get("grid", {}), {"policy_kwargs": grid_extractor(task)})
     if any(map(is_code_grid, parts(space))) and not task.is_minigrid:
         preset["policy_kwargs"]["normalize_images"] = False
     counts = [categories(part)[0].max() for part in parts(space) if isinstance(part, _CATEGORIES)]
