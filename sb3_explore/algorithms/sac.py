@@ -55,8 +55,8 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
     :param bonus_kwargs: keywords for a bonus given by class or name
     :param normalize_reward: standardise the task's rewards; if left out, only under an automatic ``bonus_coef``
     :param policy_delay: the actor and α learn in one of so many gradient steps, as in TD3 and CrossQ
-    :param noise_repeat: while collecting, keep each draw of the policy's noise for so many steps. ``"auto"`` goes by
-        how slowly the observations change. ``n_steps`` then counts draws.
+    :param noise_repeat: while collecting, keep each draw of the policy's noise for so many steps. ``"auto"`` does so
+        under a rare reward, by how slowly the observations change. ``n_steps`` then counts draws.
     :param clipped_double_q: take the lower of the critics' values, as SAC does, and not their mean. ``"auto"`` does
         so once an episode has terminated.
     """

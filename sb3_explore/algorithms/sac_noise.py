@@ -48,8 +48,14 @@ class CollectingNoise:
 
 
 def automatic_repeat(buffer: ReplayBuffer) -> int:
-    """Return in how many of replay's steps the observation changes noticeably."""
+    """Return in how many of replay's steps the observation changes noticeably, or 1 if the reward is dense.
+
+    A dense reward tells each step's effect apart, and longer windows would only blur that.
+    """
     indices = np.arange(min(buffer.size() * buffer.n_envs, rows_at_once(buffer.observation_space)))
+    rewards = buffer.rewards.take(indices)
+    if np.mean(rewards == np.median(rewards)) < 0.5:
+        return 1
     before = _channels(gather_observations(buffer.observations, indices, buffer.observation_space))
     moves = np.sqrt(np.square(_channels(next_observations(buffer, indices)) - before).mean(axis=0))
     if not moves.any():

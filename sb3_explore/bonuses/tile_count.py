@@ -36,6 +36,7 @@ _VALUES_AT_ONCE = 2**19
 _ROWS_AT_ONCE = 2048
 _FEW_CHANNELS = 32
 # The statistics wait for this many, since a small batch costs them as much as a large one.
+_FIRST_BATCH = 64
 _VALUES_PENDING = 2**12
 _SLOT_MASK = np.array(2**SLOT_BITS - 1)
 _STORED = ("directions", "offsets", "hashes", "statistics", "centre", "gain", "pending", "usual", "outliers", "rest")
@@ -120,17 +121,21 @@ class Tiles:
         slots += first_slots[:count]
         return slots
 
+    @property
+    def steps_fitted(self) -> int:
+        return ChannelStatistics(self._statistics).count + self._pending_rows
+
     def fit(self, observations: Observations, next_observations: Observations) -> bool:
         """Take in some steps, and tell whether the grid was laid anew. That happens once, at most, as they double."""
         self._selection.fix_origins(observations)
         statistics = ChannelStatistics(self._statistics)
-        before = statistics.count + self._pending_rows
+        before = self.steps_fitted
         for pair in zip(self._in_parts(observations), self._in_parts(next_observations), strict=True):
             self._pending.append(np.array(pair))
             self._pending_rows += len(pair[0])
             if self._pending_rows * len(self._gain) >= _VALUES_PENDING:
                 self._take_in_pending(statistics)
-        if (statistics.count + self._pending_rows).bit_length() == before.bit_length():
+        if self.steps_fitted.bit_length() == before.bit_length():
             return False
         self._take_in_pending(statistics)
         return self._check_grid(statistics, is_first=not before)
@@ -268,12 +273,17 @@ class TileCount(CheckedBonus):
         return np.power(visits, scalar(-self.power), out=visits).dot(_MEAN) * batch.factors()
 
     @property
+    def _next_batch_size(self) -> int:
+        """The first batches are small, since the tiles know no units until they have had one."""
+        return self.batch_size if self.tiles.steps_fitted >= self.batch_size else min(self.batch_size, _FIRST_BATCH)
+
+    @property
     def steps_until_change(self) -> int:  # type: ignore[override]
-        return self.batch_size - sum(map(len, self._waiting))
+        return self._next_batch_size - sum(map(len, self._waiting))
 
     def update(self, batch: Transitions) -> None:
         self._require_setup()
-        if len(batch) and (steps := take_whole_batches(self._waiting, batch, self.batch_size)) is not None:
+        if len(batch) and (steps := take_whole_batches(self._waiting, batch, self._next_batch_size)) is not None:
             if self.tiles.fit(steps.observations, steps.next_observations):
                 self.counts.fill(0)
             np.add.at(self.counts, self.tiles(steps.next_observations).ravel(), np.float32(1))

@@ -53,6 +53,7 @@ def run_train(args: argparse.Namespace) -> None:
     out = args.out or new_folder(f"{settings.name}-seed{settings.seed}")
     if not args.resume and not {"algorithm", "exploration"} <= merge(*layers).keys():
         choice = f"{settings.algorithm} with {settings.exploration}, on {settings.n_envs} environment(s)"
+        choice += f", because {settings.reason}" if settings.reason else ""
         say(f"Chose {choice}. All the settings will be in {RunFolder(out).config}.", sys.stdout)
     try:
         summary = train(settings, out, args.resume, progress_bar=True)

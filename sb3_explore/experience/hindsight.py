@@ -17,7 +17,7 @@ from sb3_explore.experience.windows import Windows
 def can_relabel(buffer: ReplayBuffer) -> bool:
     """Tell whether :func:`relabel` does what this buffer's settings ask for."""
     return (
-        type(buffer) is HerReplayBuffer
+        vars(type(buffer)).get("relabels_as_stock", type(buffer) is HerReplayBuffer)
         and buffer.goal_selection_strategy is GoalSelectionStrategy.FUTURE
         and not buffer.copy_info_dict
         and vars(buffer).keys().isdisjoint(("add", "sample", "_sample_goals"))

@@ -195,7 +195,7 @@ def test_hers_relabelled_rows_keep_their_masks():
         for env in model.env.envs
         for step, mask in zip(env.steps, env.masks, strict=True)
     }
-    expected = [known.get(row.numpy().tobytes(), [False] * 3) for row in rows.next_observations["observation"]]
+    expected = [known.get(row.tobytes(), [False] * 3) for row in rows.next_observations["observation"]]
     assert (rows.rewards == 7).any() and rows.next_masks.tolist() == expected
 
 

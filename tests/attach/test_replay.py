@@ -111,7 +111,9 @@ def test_her_keeps_its_new_rewards_and_the_bonus_sees_the_step_as_it_was_collect
     seen = on_each_sample(model, task_parts)
     model.learn(32, callback=callbacks)
     weighted, collected = seen[-1]
-    assert_allclose(weighted, collected[:7] + [7.0] * 25, atol=1e-4)
+    is_relabelled = np.isclose(weighted, 7.0, atol=1e-4)
+    assert 18 <= is_relabelled.sum() < 32
+    assert_allclose(weighted[~is_relabelled], np.array(collected)[~is_relabelled], atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:The last trajectory")

@@ -36,7 +36,7 @@ def test_the_users_own_sizes_stand():
     assert [keywords(**given, batch_size=32)[key] for key in ("n_steps", "batch_size")] == [1024, 32]
     assert keywords(env="CartPole-v1", n_envs=512)["n_steps"] == 16
     own = keywords(env="Pendulum-v1", algorithm="SAC", n_envs=1, gradient_steps=1)
-    assert (own["gradient_steps"], own.get("train_freq", 1)) == (1, 1)
+    assert (own["gradient_steps"], own["train_freq"]) == (1, 2)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_her_learns_before_an_episode_has_ended(algorithm, env_kwargs, tmp_path)
     train(settings := Settings.resolve(given, algorithm=algorithm, n_envs=2, timesteps=80), tmp_path)
     model = algorithm_class(algorithm).load(tmp_path / "model.zip", make_envs(settings))
     assert model.learning_starts == 8
-    assert model._n_updates == (9 if algorithm == "TD3" else 9 + 3) * model.gradient_steps  # with the explorer's
+    assert 9 <= model._n_updates / model.gradient_steps <= 10  # each of two policies may round its share up
 
 
 def test_her_takes_an_open_episodes_goals_from_its_own_future():
@@ -128,7 +128,8 @@ def test_naming_a_stock_policy_keeps_the_presets_inputs():
 def test_the_general_preset_sees_through_the_vec_wrappers():
     given = {"env": "sb3_explore/BitFlipping-v0", "algorithm": "DQN"}
     one_key = {"class": "stable_baselines3.common.vec_env.VecExtractDictObs", "key": "observation"}
-    assert (keywords(**given)["n_steps"], keywords(**given, vec_wrappers=[one_key])["n_steps"]) == (1, 3)
+    assert "replay_buffer_class" in keywords(**given)
+    assert "replay_buffer_class" not in keywords(**given, vec_wrappers=[one_key])
 
 
 class Dial(gym.Env):

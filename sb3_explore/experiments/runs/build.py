@@ -82,7 +82,7 @@ def make_model(settings: Settings) -> BaseAlgorithm:
         kwargs |= bonus_keywords(settings)
     elif settings.traits.on_policy and not (kwargs.get("policy_kwargs") or {}).get("squash_output"):
         policy = with_scaled_actions(policy, venv.action_space)
-    if kwargs.get("replay_buffer_class") is HerReplayBuffer and not settings.traits.takes_bonus:
+    if kwargs.get("replay_buffer_class") is HerReplayBuffer:
         kwargs["replay_buffer_class"] = EarlyHerReplayBuffer
     kwargs |= logging_keywords(settings)
     kwargs["device"] = device(settings, space)

@@ -1,5 +1,6 @@
 """Showing how far a run, or a set of runs, has come."""
 
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,9 @@ from sb3_explore.experiments.runs.scores import Scoreboard
 from sb3_explore.experiments.settings import Settings
 
 _SECONDS_BETWEEN_REPORTS = 0.5
+# The first steps are quick, since nothing is learned yet.
+_SECONDS_OF_WARM_UP = 2
+_SECONDS_TO_MEASURE = 3
 _RUNS_FORMAT = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
 
 
@@ -27,6 +31,9 @@ class Progress(BaseCallback):
         self._settings, self._board, self._has_bar, self._report = settings, board, has_bar, report
         self._bar: Any = None
         self._due = 0.0
+        #: When the pace began to be measured, and what was spent then.
+        self._measured_from: tuple[float, int] | None = None
+        self._has_told_time = False
 
     def _spent(self) -> int:
         return min(len(self._board) if self._settings.episodes else self.num_timesteps, self._settings.budget)
@@ -41,6 +48,7 @@ class Progress(BaseCallback):
             self._due = now + _SECONDS_BETWEEN_REPORTS
             if self._bar is not None:
                 self._show()
+                self._tell_time()
             if self._report is not None:
                 self._report(self._spent() / self._settings.budget)
         return True
@@ -52,6 +60,18 @@ class Progress(BaseCallback):
             success = "" if (rate := self._board.success_rate) is None else f", success {rate:.0%}"
             self._bar.set_postfix_str(f"running average {format_number(mean_return)}{length}{success}", refresh=False)
         self._bar.update(self._spent() - self._bar.n)
+
+    def _tell_time(self) -> None:
+        """Say once how long the run will take. Episodes change their length, so of those it cannot be known."""
+        elapsed, spent = self._bar.format_dict["elapsed"], self._spent()
+        if self._has_told_time or self._settings.episodes or elapsed < _SECONDS_OF_WARM_UP:
+            return
+        start, spent_before = self._measured_from = self._measured_from or (elapsed, spent)
+        if elapsed - start >= _SECONDS_TO_MEASURE and spent > spent_before:
+            seconds = elapsed + (self._settings.budget - spent) * (elapsed - start) / (spent - spent_before)
+            duration = f"{seconds:.0f} seconds" if seconds < 120 else f"{seconds / 60:,.0f} minutes"
+            self._bar.write(f"At this pace, the whole budget takes about {duration}.", file=sys.stderr)
+            self._has_told_time = True
 
     def close(self) -> None:
         if self._bar is not None:

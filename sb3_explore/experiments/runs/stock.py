@@ -16,6 +16,9 @@ from sb3_explore.features.spaces import finite_bounds
 class EarlyHerReplayBuffer(HerReplayBuffer):
     """Samples the episodes under way until one has ended, where SB3's raises an error."""
 
+    #: So our algorithms may draw from it as they do from SB3's own.
+    relabels_as_stock = True
+
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:  # type: ignore[override]
         if self.ep_length.any():
             return super().sample(batch_size, env)

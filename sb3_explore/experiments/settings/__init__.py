@@ -91,6 +91,8 @@ class Settings:
     bonus_kwargs: Table = field(default_factory=dict)
     #: The algorithm's own keywords. In a file they stand at the top level, beside the names above.
     algorithm_kwargs: Table = field(default_factory=dict)
+    #: Why :meth:`resolve` chose this algorithm, if no setting or preset named one. It is not stored.
+    reason: str = field(default="", init=False, compare=False, repr=False)
 
     @classmethod
     def resolve(cls, *layers: Mapping[str, Any], **overrides: Any) -> "Settings":
@@ -101,7 +103,7 @@ class Settings:
         of_the_task = {"env": env, "env_dir": env_dir(env)} | _fixed_by_instance(env, given)
         given = merge(given, of_the_task)
         exploration = _exploration_name(given["exploration"]) if "exploration" in given else None
-        preset, chosen = find_preset(env, exploration, given)
+        preset, chosen, reason = find_preset(env, exploration, given)
         table: Table = {}
         for layer in (preset, *layers, chosen | of_the_task):
             for group in _EITHER_OR:
@@ -114,6 +116,7 @@ class Settings:
         values = {key: table.pop(key) for key in own if key in table}
         values = {key: None if own[key].default is None and is_none(value) else value for key, value in values.items()}
         settings = cls(**values, algorithm_kwargs=table)
+        settings.reason = reason
         if settings.episodes is None and settings.timesteps is None:
             settings.timesteps = DEFAULT_TIMESTEPS
         if not values.keys() & TARGETS:

@@ -19,10 +19,11 @@ from gymnasium import spaces
 
 from sb3_explore.algorithms.recurrent import MlpGruPolicy
 from sb3_explore.errors import check_bool
-from sb3_explore.experiments.algorithms import ALGORITHMS, algorithm_class, algorithm_name, policy_class
+from sb3_explore.experiments.algorithms import ALGORITHMS, algorithm_name, policy_class
 from sb3_explore.experiments.settings.held import instance_in
 from sb3_explore.experiments.settings.making import for_atari_kwargs
 from sb3_explore.experiments.settings.naming import registered_id
+from sb3_explore.experiments.settings.presets.learner import choose_learner
 from sb3_explore.experiments.settings.presets.observations import (
     ONLY_THE_VIEW,
     Task,
@@ -33,13 +34,15 @@ from sb3_explore.experiments.settings.presets.observations import (
 )
 from sb3_explore.experiments.settings.rules import RULES, bonus_parameters
 from sb3_explore.experiments.settings.tables import Table, is_none, is_word, merge, without
-from sb3_explore.features.spaces import categories, is_code_grid, is_picture, parts
-from sb3_explore.lookup import is_import_path, named_keywords
+from sb3_explore.features.spaces import categories, is_code_grid, parts
+from sb3_explore.lookup import is_import_path
 
 GENERAL = "general"
 
-# On a smaller budget than these, replay is worth its time.
-_FEW = {"timesteps": 100_000, "episodes": 1_000}
+_OF_SOME_TASKS = ("continuous", "large", "recurrent", "grid", "goals")
+_MOST_NUMBERS_OF_A_SMALL_TASK = 5
+# Whoever gives one of these has chosen how to sample replay.
+_OF_SAMPLING = ("replay_buffer_class", "replay_buffer_kwargs", "n_steps", "distinct_replay", "optimize_memory_usage")
 _CATEGORIES = (spaces.Discrete, spaces.MultiDiscrete)
 # With a weight for each of more values, every step of Adam would take longer than the rest of the update.
 _MOST_CATEGORIES = 10_000
@@ -78,10 +81,11 @@ def task_preset(tables: Table, algorithm: str, exploration: str | None) -> Table
     return merge(common, own)
 
 
-def find_preset(env: str, exploration: str | None, given: Table) -> tuple[Table, Table]:
+def find_preset(env: str, exploration: str | None, given: Table) -> tuple[Table, Table, str]:
     """Return the task's own preset for the algorithm, or else the general one.
 
     The second table lies over the user's settings. It names the algorithm and a bonus, and may add to the wrappers.
+    The text is the reason for an algorithm that nothing had named.
     """
     kind: Any = given.get("preset", True)
     is_wanted = is_word(kind, GENERAL) or check_bool("preset", kind)
@@ -89,52 +93,48 @@ def find_preset(env: str, exploration: str | None, given: Table) -> tuple[Table,
     algorithm: Any = algorithm_name(given["algorithm"]) if "algorithm" in given else tables.get("algorithm")
     preset = task_preset(tables, algorithm, exploration) if algorithm else {}
     if not is_wanted and algorithm and (exploration or "exploration" in preset):
-        return {}, {"algorithm": algorithm, "exploration": exploration or preset["exploration"]}
+        return {}, {"algorithm": algorithm, "exploration": exploration or preset["exploration"]}, ""
 
     preset = for_atari_kwargs(env, preset, given.get("env_kwargs"))
-    task, is_for_minigrid = None, preset.get("wrappers") == [ONLY_THE_VIEW]
+    task, reason, is_for_minigrid = None, "", preset.get("wrappers") == [ONLY_THE_VIEW]
     if "exploration" not in preset or is_for_minigrid:
         task = look_at_task(env, given if is_for_minigrid or not is_wanted else merge(preset, given))
-        algorithm = algorithm or _choose_algorithm(task, given)
+        if not algorithm:
+            algorithm, reason = choose_learner(task, given)
         if "exploration" not in preset:
-            preset = merge(_without_other_extractors(_general_preset(algorithm, task, given), preset), preset)
+            general = _general_preset(algorithm, exploration, task, given)
+            preset = merge(_without_other_extractors(general, preset), preset)
     names = {"algorithm": algorithm, "exploration": exploration or preset["exploration"]}
     if not is_wanted:
-        return {}, names
+        return {}, names, reason
     if task and task.is_minigrid:
         preset = _reading_minigrid(preset | names, task, bool(given.get("normalize")))
         names["wrappers"] = task.wrappers
     preset = _giving_way(_without_other_extractors(preset, given), algorithm, given)
-    return _sharing_steps(preset, algorithm, given), names
+    return _sharing_steps(preset, algorithm, given), names, reason
 
 
-def _choose_algorithm(task: Task, given: Table) -> str:
-    """Return PPO, or DQN or SAC where replay pays. A setting that only one of the two takes decides for that one."""
-    action_space = task.actions
-    is_bounded_box = isinstance(action_space, spaces.Box) and action_space.is_bounded()
-    if not (is_bounded_box or isinstance(action_space, spaces.Discrete)):
-        return "PPO"
-    names = ["PPO", "SAC" if is_bounded_box else "DQN"]
-    # Whoever gives these without an algorithm may mean PPO's, such as a GRU or a rollout's length.
-    suits_dqn = task.has_grid and not (is_bounded_box or given.keys() & {"policy", "n_steps"})
-    if suits_dqn or any(isinstance(given.get(unit), Real) and given[unit] < few for unit, few in _FEW.items()):
-        names.reverse()
-    return max(names, key=lambda name: len(given.keys() & named_keywords(algorithm_class(name)).keys()))
-
-
-def _general_preset(algorithm: str, task: Task, given: Table) -> Table:
+def _general_preset(algorithm: str, exploration: str | None, task: Task, given: Table) -> Table:
     """Return settings for a task that has no preset. They go by its spaces, and its name plays no part."""
     tables, traits, space = read_presets()[GENERAL], ALGORITHMS[algorithm], task.observations
-    if any(map(is_picture, parts(space))) and not task.n_codes:
+    if task.has_picture:
         scales_actions = traits.takes_bonus and traits.on_policy and isinstance(task.actions, spaces.Box)
         # The other settings were made for small networks.
         return {"exploration": "rnd"} | ({"normalize_actions": True} if scales_actions else {})
     if not traits.takes_bonus:
         return {"exploration": "noveld"}  # on raw inputs, it is easier to follow than tiles
     own = tables[algorithm]
-    preset = merge(tables["all"], without(own, ["continuous", "recurrent", "grid"]))
+    preset = merge(tables["all"], without(own, _OF_SOME_TASKS))
     if isinstance(task.actions, spaces.Box):
         preset = merge(preset, own.get("continuous", {}))
+        if spaces.flatdim(space) > _MOST_NUMBERS_OF_A_SMALL_TASK:
+            preset = merge(preset, own.get("large", {}))
+        if algorithm == "SAC":  # half of SB3's, as in SimBa, so that the noise lasts longer
+            preset["target_entropy"] = -spaces.flatdim(task.actions) / 2
+    if task.has_goals and not traits.on_policy and given.keys().isdisjoint(_OF_SAMPLING):
+        preset = merge(without(preset, ["n_steps"]), own["goals"])
+        if "select" in bonus_parameters(exploration or preset["exploration"], {}):
+            preset["bonus_kwargs"] = {"select": "achieved_goal"}
     if task.has_grid:
         preset = merge(preset, own.get("grid", {}), {"policy_kwargs": grid_extractor(task)})
     if any(map(is_code_grid, parts(space))) and not task.is_minigrid:

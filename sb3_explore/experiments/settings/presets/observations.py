@@ -1,6 +1,7 @@
 """What a task's agent will observe, and the wrapper and extractors that read a small grid or MiniGrid's view."""
 
 from contextlib import redirect_stdout
+from copy import deepcopy
 from dataclasses import dataclass
 from io import StringIO
 from typing import Any
@@ -24,6 +25,8 @@ ONLY_THE_VIEW = "minigrid.wrappers.ImgObsWrapper"
 _WITH_MISSION = "sb3_explore.MissionWrapper"
 _STANDARD_KEYS = {"image", "direction", "mission"}
 _SAMPLED_EPISODES = 32
+_GOALS = ("achieved_goal", "desired_goal")
+_SAMPLED_GOALS = 5
 # How many objects and colours MiniGrid has, unless the user has added some.
 _OBJECTS, _COLOURS = 11, 6
 # So that the few marked tiles stand out from the walls.
@@ -41,6 +44,7 @@ class Task:
     :param is_view: the observation is one grid of MiniGrid's own tiles, and nothing else
     :param n_frames: how many ``frame_stack`` has laid side by side
     :param has_grid: the agent gets a small grid of flags or codes, which is not in MiniGrid's form
+    :param has_goals: its ``compute_reward`` gives the rewards that the agent gets, as HER needs
     """
 
     observations: spaces.Space
@@ -51,10 +55,15 @@ class Task:
     is_view: bool = False
     n_frames: int = 1
     has_grid: bool = False
+    has_goals: bool = False
+
+    @property
+    def has_picture(self) -> bool:
+        return any(map(is_picture, parts(self.observations))) and not self.n_codes
 
 
 def look_at_task(env: str, given: Table) -> Task:
-    """Make one copy of the task, and close it again. Only a task in MiniGrid's form is ever reset."""
+    """Make one copy of the task, and close it again. Only a task in MiniGrid's form, or with goals, is ever reset."""
     usual = {"wrappers": [], "frame_stack": 1, "vec_wrappers": []}
     own = {key: RULES[key](key, given.get(key, usual[key])) for key in usual}
     own |= check_table({"env_kwargs": given.get("env_kwargs", {})}, under("env_kwargs", env_parameters(env)))
@@ -67,6 +76,8 @@ def look_at_task(env: str, given: Table) -> Task:
                 with redirect_stdout(StringIO()):  # BabyAI prints each layout that it rejects
                     seen = _look_at_minigrid(seen, task)
             seen = readable(seen)
+            is_plain = own["frame_stack"] == 1 and not own["vec_wrappers"] and given.get("vec_env") != "envpool"
+            task.has_goals = is_plain and _computes_its_rewards(seen)
         # Whatever cannot be stacked is refused when the run's own environments are made.
         is_stacked = own["frame_stack"] > 1 and all(isinstance(x, spaces.Box) for x in parts(seen.observation_space))
         if is_stacked or own["vec_wrappers"]:
@@ -81,6 +92,28 @@ def look_at_task(env: str, given: Table) -> Task:
     if not (task.is_minigrid or given.get("normalize") or any(map(is_picture, each))):
         task.has_grid = any(Grid.of(part, task.n_frames) for part in each)
     return task
+
+
+def _computes_its_rewards(env: gym.Env) -> bool:
+    """Tell whether ``compute_reward`` gives some steps' rewards from their goals alone, in one call as HER makes it.
+
+    It does not if it reads ``info``, or if a wrapper changes the rewards.
+    """
+    keys = env.observation_space.keys() if isinstance(env.observation_space, spaces.Dict) else ()
+    if not set(_GOALS) <= set(keys):
+        return False
+    actions, steps = deepcopy(env.action_space), []
+    actions.seed(0)
+    for seed in range(_SAMPLED_GOALS):
+        env.reset(seed=seed)
+        observation, reward, *_ = env.step(actions.sample())
+        steps.append(deepcopy([reward, *(observation[key] for key in _GOALS)]))
+    rewards, achieved, desired = map(np.array, zip(*steps, strict=True))
+    try:
+        computed = np.ravel(env.get_wrapper_attr("compute_reward")(achieved, desired, [{}] * len(steps)))
+    except Exception:  # there is none, or it takes one step at a time
+        return False
+    return computed.shape == rewards.shape and np.allclose(computed, rewards, rtol=1e-4)
 
 
 def _look_at_minigrid(env: gym.Env, task: Task) -> gym.Env:
