@@ -35,8 +35,8 @@ _MOST_OUTLIERS = 0.01
 _VALUES_AT_ONCE = 2**19
 _ROWS_AT_ONCE = 2048
 _FEW_CHANNELS = 32
-# The statistics wait for this many, since a small batch costs them as much as a large one.
 _FIRST_BATCH = 64
+# The statistics wait for this many, since a small batch costs them as much as a large one.
 _VALUES_PENDING = 2**12
 _SLOT_MASK = np.array(2**SLOT_BITS - 1)
 _STORED = ("directions", "offsets", "hashes", "statistics", "centre", "gain", "pending", "usual", "outliers", "rest")

@@ -117,7 +117,7 @@ def run_cost(settings: Settings, seed: int, report: Reporter = lambda *_: None, 
 
 class _Watch(CoverageCallback):
     def __init__(self, settings: Settings, board: Scoreboard, report: Reporter) -> None:
-        super().__init__()
+        super().__init__(settings.coverage_select)
         self._settings, self._board, self._report = settings, board, report
         self._reported = 0
 

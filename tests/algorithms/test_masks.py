@@ -195,6 +195,8 @@ def test_hers_relabelled_rows_keep_their_masks():
         for env in model.env.envs
         for step, mask in zip(env.steps, env.masks, strict=True)
     }
+    for latest, env in zip(model._last_obs["observation"], model.env.envs, strict=True):
+        known[latest.tobytes()] = env.action_masks()
     expected = [known.get(row.tobytes(), [False] * 3) for row in rows.next_observations["observation"]]
     assert (rows.rewards == 7).any() and rows.next_masks.tolist() == expected
 

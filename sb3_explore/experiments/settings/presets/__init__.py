@@ -39,8 +39,8 @@ from sb3_explore.lookup import is_import_path
 
 GENERAL = "general"
 
-_OF_SOME_TASKS = ("continuous", "large", "recurrent", "grid", "goals")
-_MOST_NUMBERS_OF_A_SMALL_TASK = 5
+_OF_SOME_TASKS = ("continuous", "many_actions", "many_inputs", "recurrent", "grid", "goals")
+_FEW_ACTIONS, _FEW_INPUTS = 2, 5
 # Whoever gives one of these has chosen how to sample replay.
 _OF_SAMPLING = ("replay_buffer_class", "replay_buffer_kwargs", "n_steps", "distinct_replay", "optimize_memory_usage")
 _CATEGORIES = (spaces.Discrete, spaces.MultiDiscrete)
@@ -127,8 +127,10 @@ def _general_preset(algorithm: str, exploration: str | None, task: Task, given: 
     preset = merge(tables["all"], without(own, _OF_SOME_TASKS))
     if isinstance(task.actions, spaces.Box):
         preset = merge(preset, own.get("continuous", {}))
-        if spaces.flatdim(space) > _MOST_NUMBERS_OF_A_SMALL_TASK:
-            preset = merge(preset, own.get("large", {}))
+        if spaces.flatdim(task.actions) > _FEW_ACTIONS:
+            preset = merge(preset, own.get("many_actions", {}))
+        if spaces.flatdim(space) > _FEW_INPUTS:
+            preset = merge(preset, own.get("many_inputs", {}))
         if algorithm == "SAC":  # half of SB3's, as in SimBa, so that the noise lasts longer
             preset["target_entropy"] = -spaces.flatdim(task.actions) / 2
     if task.has_goals and not traits.on_policy and given.keys().isdisjoint(_OF_SAMPLING):
