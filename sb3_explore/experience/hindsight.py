@@ -47,6 +47,7 @@ def _steps_left(buffer: Any, indices: np.ndarray) -> np.ndarray:
     """Return how many steps each episode has from these on. Of one that is partly overwritten, that is not known."""
     rows, envs = np.divmod(indices, buffer.n_envs)
     starts, lengths = buffer.ep_start.take(indices), buffer.ep_length.take(indices)
-    is_running = (lengths == 0) & (starts == buffer._current_ep_start[envs])
+    running_start = buffer._current_ep_start[envs]
+    is_running = (rows - running_start) % buffer.buffer_size < (buffer.pos - running_start) % buffer.buffer_size
     last_rows = np.where(lengths, starts + lengths - 1, np.where(is_running, buffer.pos - 1, rows))
     return (last_rows - rows) % buffer.buffer_size + 1

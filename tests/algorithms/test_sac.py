@@ -76,3 +76,30 @@ def test_a_saved_model_keeps_its_bonus_critic_and_opens_as_stock_sac(tmp_path):
     assert loaded.log_ent_coef.item() == model.log_ent_coef.item() != 0
     assert_array_equal(weights(SAC.load(tmp_path / "model", device="cpu").policy), weights(model.policy))
     assert (weights(loaded.learn(16).bonus_critic) != weights(model.bonus_critic)).any()
+
+
+def test_a_delayed_actor_learns_in_one_of_so_many_gradient_steps():
+    model = tiny(BonusSAC, policy_delay=3, gradient_steps=0).learn(16)
+    for _ in range(7):
+        model.train(1, 8)
+    optimizers = model.actor.optimizer, model.ent_coef_optimizer, model.critic.optimizer
+    assert [int(next(iter(each.state.values()))["step"]) for each in optimizers] == [3, 3, 7]
+
+
+@pytest.mark.parametrize(
+    ("clipped", "terminates", "value"), [(True, False, 1), (False, True, 2), ("auto", False, 2), ("auto", True, 1)]
+)
+def test_the_critics_value_is_their_lower_one_or_their_mean(clipped, terminates, value):
+    env = scripted_envs([[(4, terminates)]], actions=FORCES, reward=0.0)
+    settings = {"ent_coef": 0.0, "learning_rate": 0.0, "gamma": 1.0, "gradient_steps": 0}
+    model = tiny(BonusSAC, env, clipped_double_q=clipped, **settings).learn(16)
+    for critic in model.critic, model.critic_target:
+        for network, constant in zip(critic.q_networks, (1, 3), strict=True):
+            nn.init.zeros_(network[-1].weight)
+            nn.init.constant_(network[-1].bias, constant)
+    model.train(1, 64)
+    assert model.logger.name_to_value["train/actor_loss"] == pytest.approx(-value)
+    if not terminates:
+        assert model.logger.name_to_value["train/critic_loss"] == pytest.approx(
+            ((1 - value) ** 2 + (3 - value) ** 2) / 2
+        )

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import textwrap
@@ -7,10 +8,12 @@ import numpy as np
 import pytest
 import tomli
 from matplotlib.image import imread
+from tqdm import tqdm
 
 from sb3_explore import BonusDQN
 from sb3_explore.attach.saving import saved_bonus
 from sb3_explore.experiments.algorithms import ALGORITHMS, algorithm_class
+from sb3_explore.experiments.runs import progress
 from tests.cli.commands import QUICK, ROOT, column, episodes, summary
 
 
@@ -213,3 +216,25 @@ def test_help_and_the_script_start_without_the_heavy_libraries():
     assert "--exploration" in result.stdout
     assert "sb3_explore" in imported
     assert not imported & {"torch", "matplotlib", "optuna"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "choice"),
+    [
+        (("--env", "Pendulum-v1", "--timesteps", 8), "SAC with tile_count, on 4 environment(s), because replay makes"),
+        (("--env", "CartPole-v1", "--timesteps", 8, "--set", "clip_range=0.1"), "because DQN takes no clip_range."),
+        (("--env", "CartPole-v1", "--timesteps", 8, "--algorithm", "DQN"), "on 8 environment(s). All"),
+    ],
+)
+def test_it_says_what_it_chose_and_why(cli, flags, choice):
+    assert choice in cli("train", *flags)[1]
+
+
+def test_it_says_once_how_long_the_budget_takes(cli, monkeypatch):
+    for name in "_SECONDS_BETWEEN_REPORTS", "_SECONDS_OF_WARM_UP":
+        monkeypatch.setattr(progress, name, 0)
+    # By this clock, a step takes half a second.
+    usual = tqdm.format_dict.fget
+    monkeypatch.setattr(tqdm, "format_dict", property(lambda bar: usual(bar) | {"elapsed": bar.n / 2}))
+    err = cli("train", "--env", "CartPole-v1", "--timesteps", 360)[2]
+    assert re.findall("At this pace.*", err) == ["At this pace, the whole budget takes about 3 minutes."]

@@ -5,6 +5,7 @@ While a run goes on, each checkpoint adds a part with only the rows of replay th
 
 import pickle
 import time
+import warnings
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -125,7 +126,9 @@ def refill(buffer: Any, contents: dict[str, Any], parts: Sequence[Path]) -> None
             for start, columns in pickle.load(file):
                 _put(buffer, vars(buffer), columns, start)
     if hasattr(buffer, "truncate_last_trajectory"):
-        buffer.truncate_last_trajectory()  # HER must not take goals from the episode that follows
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The last trajectory")
+            buffer.truncate_last_trajectory()  # HER must not take goals from the episode that follows
 
 
 def _put(buffer: Any, target: dict[Any, Any], contents: dict[Any, Any], start: int) -> None:
