@@ -3,14 +3,25 @@
 import re
 from pathlib import Path
 
-from results import choosing, first_try, hard_tasks, missions, mountain_car, pictures, published, regret, two_policies
+from results import (
+    choosing,
+    first_try,
+    hard_tasks,
+    missions,
+    mountain_car,
+    pictures,
+    public,
+    published,
+    regret,
+    two_policies,
+)
 from results.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def tables() -> dict[str, str]:
-    studies = first_try, two_policies, mountain_car, hard_tasks, missions, choosing, pictures, regret
+    studies = first_try, two_policies, public, mountain_car, hard_tasks, missions, choosing, pictures, regret
     return {name: text for study in studies for name, text in study.tables().items()}
 
 

@@ -110,8 +110,13 @@ def test_the_stored_runs_are_those_of_the_plan_and_todays_presets(plan, monkeypa
         pytest.importorskip("dm_control")
     if plan.parent.name == "pictures" and pytest.importorskip("minigrid") and PIXEL_TASK not in gym.registry:
         pytest.skip("This MiniGrid lacks the task.")
+    assert {each.results for each in comparisons} == set(plan.parent.glob("results/*"))
+    if plan.parent.name == "public" and pytest.importorskip("dm_control"):
+        # Fetch needs an older MuJoCo than dm_control does, and the other families have packages of their own.
+        comparisons = [each for each in comparisons if each.name == "dm_control"]
     planned_experiments = [experiment for each in comparisons for experiment in each.experiments()]
-    assert {experiment.path for experiment in planned_experiments} == set(plan.parent.glob("results/*/*"))
+    stored_paths = {path for each in comparisons for path in each.results.iterdir()}
+    assert {experiment.path for experiment in planned_experiments} == stored_paths
     for experiment in planned_experiments:
         stored, planned = read_table(experiment.path / "settings.toml"), experiment.settings.to_table()
         assert not stored.pop("versions")["commit"].endswith("dirty")

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.her import GoalSelectionStrategy
 
 from sb3_explore.experience.columns import gather
 from sb3_explore.experience.windows import Windows
 
 
-def can_relabel(buffer: ReplayBuffer) -> bool:
+def can_relabel(buffer: Any) -> bool:
     """Tell whether :func:`relabel` does what this buffer's settings ask for."""
     return (
         vars(type(buffer)).get("relabels_as_stock", type(buffer) is HerReplayBuffer)
@@ -39,8 +38,8 @@ def relabel(buffer: Any, windows: Windows, observations: Any, following: Any, re
     observations["desired_goal"][is_relabelled] = following["desired_goal"][is_relabelled] = goals
     steps = is_relabelled.repeat(lengths)
     goals = following["desired_goal"].repeat(lengths, axis=0)[steps]
-    arguments = gather(achieved, windows.indices[steps], shape), goals, [{}] * len(goals)
-    rewards[steps] = np.ravel(buffer.env.env_method("compute_reward", *arguments, indices=[0])[0])
+    reached = gather(achieved, windows.indices[steps], shape)
+    rewards[steps] = np.ravel(buffer.env.env_method("compute_reward", reached, goals, [{}] * len(goals), indices=[0]))
 
 
 def _steps_left(buffer: Any, indices: np.ndarray) -> np.ndarray:

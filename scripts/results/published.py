@@ -1,5 +1,6 @@
 """Which stored results are installed with each suite."""
 
+from results.public import FAMILIES
 from results.runs import ROOT
 from sb3_explore.experiments.comparing.packing import SETTINGS, unpack
 from sb3_explore.experiments.comparing.published import summarize, write_published
@@ -10,7 +11,7 @@ _MINIGRID = ("door_key_8", "door_key_16", "multi_room", "key_corridor_4", "key_c
 #: Each suite's study, and the tables of its plan that hold the control and the default. They need not exist yet.
 SOURCES = {
     "first-try": ("first_try", ["suite"]),
-    "public": ("public", ["suite"]),
+    "public": ("public", list(FAMILIES)),
     "minigrid": ("hard_tasks", [f"{name}{control}" for name in _MINIGRID for control in ("_none", "")]),
     "bsuite": ("bsuite", ["suite"]),
 }

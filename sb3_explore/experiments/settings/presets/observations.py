@@ -77,7 +77,7 @@ def look_at_task(env: str, given: Table) -> Task:
                     seen = _look_at_minigrid(seen, task)
             seen = readable(seen)
             is_plain = own["frame_stack"] == 1 and not own["vec_wrappers"] and given.get("vec_env") != "envpool"
-            task.has_goals = is_plain and _computes_its_rewards(seen)
+            task.has_goals = is_plain and not task.has_picture and _computes_its_rewards(seen)
         # Whatever cannot be stacked is refused when the run's own environments are made.
         is_stacked = own["frame_stack"] > 1 and all(isinstance(x, spaces.Box) for x in parts(seen.observation_space))
         if is_stacked or own["vec_wrappers"]:
