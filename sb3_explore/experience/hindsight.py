@@ -3,6 +3,7 @@
 That buffer's own ``sample`` searches all of replay for each batch, knows no windows, and waits for an episode to end.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -23,15 +24,26 @@ def can_relabel(buffer: Any) -> bool:
     )
 
 
-def relabel(buffer: Any, windows: Windows, observations: Any, following: Any, rewards: np.ndarray) -> None:
+def final_reward(rewards: np.ndarray, terminated: np.ndarray) -> float:
+    """Return the highest of replay's rewards if it has always ended its episode, as reaching a goal may. Else ∞."""
+    is_highest = rewards == rewards.max()
+    return float(rewards.max()) if terminated[is_highest].all() and not is_highest.all() else math.inf
+
+
+def relabel(
+    buffer: Any, windows: Windows, observations: Any, following: Any, rewards: np.ndarray, final: float
+) -> np.ndarray:
     """Give the share ``her_ratio`` of the rows a goal that their episode went on to achieve. This works in place.
 
+    Return the rows whose episodes would have ended at their new goals.
+
     :param rewards: one for each step of the windows
+    :param final: a reward of this or more ends an episode
     """
     last, lengths = windows.ends()
     is_relabelled = np.random.random_sample(len(last)) < buffer.her_ratio
     if not len(last := last[is_relabelled]):
-        return
+        return is_relabelled
     achieved, shape = buffer.next_observations["achieved_goal"], following["achieved_goal"].shape[1:]
     future = last + np.random.randint(_steps_left(buffer, last)) * buffer.n_envs
     goals = gather(achieved, future % buffer.rewards.size, shape)
@@ -40,6 +52,11 @@ def relabel(buffer: Any, windows: Windows, observations: Any, following: Any, re
     goals = following["desired_goal"].repeat(lengths, axis=0)[steps]
     reached = gather(achieved, windows.indices[steps], shape)
     rewards[steps] = np.ravel(buffer.env.env_method("compute_reward", reached, goals, [{}] * len(goals), indices=[0]))
+    ends, lengths = steps & (rewards >= final), np.broadcast_to(lengths, is_relabelled.shape)
+    starts = lengths.cumsum() - lengths
+    ends_before = ends.cumsum() - ends
+    rewards[ends_before > ends_before[starts].repeat(lengths)] = 0
+    return np.logical_or.reduceat(ends, starts)
 
 
 def _steps_left(buffer: Any, indices: np.ndarray) -> np.ndarray:

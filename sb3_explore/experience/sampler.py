@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_explore.core import Observations
 from sb3_explore.errors import UsageError
 from sb3_explore.experience import patches
-from sb3_explore.experience.hindsight import can_relabel, relabel
+from sb3_explore.experience.hindsight import can_relabel, final_reward, relabel
 from sb3_explore.experience.masks import keeps_masks, next_masks
 from sb3_explore.experience.replay import gather_observations, is_stock_buffer, next_observations
 from sb3_explore.experience.windows import Windows, longest_window, where_drawn, windows_from
@@ -25,7 +25,7 @@ _MOST_ROWS_AHEAD = 256
 # In a small buffer each new row matters. So none waits until there are this many, and then a 32nd of them at most.
 _LEAST_STORED_ROWS = 1024
 _STORED_OVER_WAITING = 32
-# Outliers are looked for anew when replay has gained this share of rows.
+# Replay's rewards are looked at anew when replay has gained this share of rows.
 _SHARE_BETWEEN_LOOKS = 1 / 16
 
 
@@ -60,7 +60,7 @@ class Sampler:
         self._pairs = DistinctPairs(buffer) if is_distinct else None
         #: For each learner, the conditions that its batches were prepared under, and those batches.
         self._ahead: dict[Hashable, tuple[Any, list[Any]]] = {}
-        self._limit, self._limit_row = math.inf, 0
+        self._limit, self._final_reward, self._limit_row = math.inf, math.inf, 0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_ahead": {}}  # which hold views of the original's networks
@@ -90,12 +90,14 @@ class Sampler:
         last, lengths = windows.ends()
         observations = gather_observations(buffer.observations, first, buffer.observation_space)
         following, rewards = next_observations(buffer, last), buffer.rewards.take(windows.indices)
+        goes_on = buffer.dones.take(last) <= buffer.timeouts.take(last)
         if isinstance(buffer, HerReplayBuffer):
-            relabel(buffer, windows, observations, following, rewards)
+            self._look_at_rewards()
+            goes_on &= ~relabel(buffer, windows, observations, following, rewards, self._final_reward)
         if normalizer is not None:
             observations, following = normalizer.normalize_obs(observations), normalizer.normalize_obs(following)
             rewards = normalizer.normalize_reward(rewards)
-        discounts = (buffer.dones.take(last) <= buffer.timeouts.take(last)) * gamma**lengths
+        discounts = goes_on * gamma**lengths
         actions = buffer.actions.reshape(buffer.rewards.size, -1).take(first, axis=0)
         masks = next_masks(buffer, last) if is_masked else None
         return Sample(observations, actions, windows.sums(rewards), following, discounts, windows, masks)
@@ -131,20 +133,24 @@ class Sampler:
     def centring_discounts(self, discounts: np.ndarray) -> np.ndarray:
         """Return the discounts that tell what a constant value would predict of these rows' rewards.
 
-        HER's episodes do not end at their new goals, so the few real ends say nothing of how much its rows are worth.
+        Where HER's rows end depends on the goals that they were given, and says nothing of how much they are worth.
         """
         return np.ones(len(discounts)) if isinstance(self.buffer, HerReplayBuffer) else discounts
 
     def reward_limit(self, normalizer: VecNormalize | None) -> float:
         """Return the size beyond which a sampled reward is an outlier among those that replay holds."""
-        buffer, rows = self.buffer, self.buffer.size()
-        if isinstance(buffer, HerReplayBuffer) or (normalizer is not None and normalizer.norm_reward):
+        if isinstance(self.buffer, HerReplayBuffer) or (normalizer is not None and normalizer.norm_reward):
             return math.inf  # the sampled rewards are not the stored ones
+        self._look_at_rewards()
+        return self._limit
+
+    def _look_at_rewards(self) -> None:
+        buffer, rows = self.buffer, self.buffer.size()
         if (buffer.pos - self._limit_row) % buffer.buffer_size >= _SHARE_BETWEEN_LOOKS * rows:
             terminated = buffer.dones[:rows] > buffer.timeouts[:rows]
             self._limit = outlier_limit(buffer.rewards[:rows], terminated, longest_window(buffer))
+            self._final_reward = final_reward(buffer.rewards[:rows], terminated)
             self._limit_row = buffer.pos
-        return self._limit
 
     def most_batches(self, batch_size: int) -> int:
         """Return how many batches may be drawn in one call of :meth:`draw`."""

@@ -17,8 +17,14 @@ class Distances(Goals):
         return -np.linalg.norm(achieved_goal - desired_goal, axis=-1)
 
 
-def with_her(script, algorithm=BonusDQN, **kwargs):
-    env = scripted_envs(script, Distances, **({"actions": PLANE} if algorithm is BonusSAC else {}))
+class EndsAtItsGoal(Distances):
+    def step(self, action):
+        observation, _, terminated, *rest = super().step(action)
+        return observation, terminated - 1.0, terminated, *rest
+
+
+def with_her(script, algorithm=BonusDQN, cls=Distances, **kwargs):
+    env = scripted_envs(script, cls, **({"actions": PLANE} if algorithm is BonusSAC else {}))
     return tiny(algorithm, env, replay_buffer_class=HerReplayBuffer, gradient_steps=0, **kwargs)
 
 
@@ -71,6 +77,24 @@ def test_a_held_draws_rewards_are_all_those_of_the_new_goal():
     for goal, reward, future in relabelled:
         first, second = (np.linalg.norm(step.next_observation["achieved_goal"] - goal) for step in future[:2])
         assert reward == pytest.approx(-first - 0.5 * second)
+
+
+@pytest.mark.parametrize("noise_repeat", [1, 2])
+def test_a_new_goal_ends_the_episode_only_if_the_tasks_own_goal_does(noise_repeat):
+    settings = {"noise_repeat": noise_repeat, "gamma": 0.5}
+    model = with_her([[(8, True), (8, False)]], BonusSAC, EndsAtItsGoal, **settings).learn(16)
+    steps = {step.observation["observation"].tobytes(): step for step in model.env.envs[0].steps}
+    rows = model.sample_replay(400).rows
+    firsts = [steps[place.tobytes()] for place in rows.observations["observation"]]
+    achieved = np.array([step.next_observation["achieved_goal"] for step in firsts])
+    is_at_goal = (achieved == rows.observations["desired_goal"]).all(axis=1)
+    # With held noise, a goal lies no earlier than the draw's last step.
+    is_at_goal |= (rows.next_observations["achieved_goal"] == rows.observations["desired_goal"]).all(axis=1)
+    assert 0 < is_at_goal.sum() < 400 and not rows.discounts[is_at_goal].any()
+    assert set(rows.discounts[~is_at_goal]) == {0, 0.5**noise_repeat}
+
+    model = with_her([[(8, False)]], BonusSAC, EndsAtItsGoal, **settings).learn(16)
+    assert model.sample_replay(400).rows.discounts.all()
 
 
 @pytest.mark.parametrize("own", [{"goal_selection_strategy": "final"}, {"copy_info_dict": True}])
