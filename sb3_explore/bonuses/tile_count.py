@@ -32,7 +32,7 @@ _MOST_NEGLECTED = 0.02
 # A value this many deviations out is an outlier. The grid ignores a channel's outliers up to this share of the steps.
 _OUTLIER_DEVIATIONS = 10.0
 _MOST_OUTLIERS = 0.01
-_VALUES_AT_ONCE = 2**19
+_VALUES_AT_ONCE = 2**17
 _ROWS_AT_ONCE = 2048
 _FEW_CHANNELS = 32
 _FIRST_BATCH = 64
@@ -143,20 +143,33 @@ class Tiles:
     def _take_in_pending(self, statistics: ChannelStatistics) -> None:
         if not self._pending:
             return
-        steps = np.concatenate(self._pending, axis=1)
+        steps = self._pending[0] if len(self._pending) == 1 else np.concatenate(self._pending, axis=1)
         self._pending, self._pending_rows = [], 0
         if steps.shape[2] < _FEW_CHANNELS:  # NumPy is many times slower along a short last axis
             steps = np.ascontiguousarray(steps.transpose(0, 2, 1)).transpose(0, 2, 1)
         if self._usual is not None:
-            # One odd reading would otherwise set its channel's scale, and with it the whole grid's.
-            centre, gain, is_number = self._usual
-            is_outlier = np.where(
-                is_number, np.abs(steps - centre) * gain > _OUTLIER_DEVIATIONS, steps * steps != steps
-            )
-            if is_outlier.any():
-                self._outliers = self._outliers + is_outlier[1].sum(axis=0)
-                steps = np.where(is_outlier & (self._outliers <= _MOST_OUTLIERS * statistics.count), centre, steps)
+            self._replace_outliers(steps, *self._usual, most=_MOST_OUTLIERS * statistics.count)
         statistics.update(steps[1], steps[1] - steps[0])
+
+    def _replace_outliers(
+        self, steps: np.ndarray, centre: np.ndarray, gain: np.ndarray, is_number: np.ndarray, most: float
+    ) -> None:
+        """One odd reading would otherwise set its channel's scale, and with it the whole grid's.
+
+        :param most: a channel that has had more outliers than this has really changed
+        """
+        # Each channel's range rules most of them out, which spares a picture several passes.
+        low, high = steps.min(axis=(0, 1)), steps.max(axis=(0, 1))
+        is_far = np.maximum(high - centre, centre - low) * gain > _OUTLIER_DEVIATIONS
+        suspects = np.where(is_number, is_far, (low != high) | (low * low != low)).nonzero()[0]
+        if not len(suspects):
+            return
+        values, centre, gain = steps[:, :, suspects], centre[suspects], gain[suspects]
+        is_outlier = np.where(
+            is_number[suspects], np.abs(values - centre) * gain > _OUTLIER_DEVIATIONS, values * values != values
+        )
+        self._outliers = self._outliers + np.bincount(suspects, is_outlier[1].sum(axis=0), len(low))
+        steps[:, :, suspects] = np.where(is_outlier & (self._outliers[suspects] <= most), centre, values)
 
     def _check_grid(self, statistics: ChannelStatistics, is_first: bool) -> bool:
         """Mend the grid if it is off, and tell whether it had to be laid anew."""
@@ -246,7 +259,7 @@ class TileCount(CheckedBonus):
     :param power: how quickly a tile's bonus fades
     :param floor: 1 leaves the episodic factor out
     :param select: the indices or Dict keys that count as novel
-    :param batch_size: steps are counted once there are so many
+    :param batch_size: steps are counted once there are so many, and the first ones 64 at a time
     :param seed: of the tilings; derived from the model's if left out
     """
 
