@@ -18,7 +18,7 @@ from sb3_explore.core.transitions import take, take_whole_batches
 from sb3_explore.errors import check_size
 from sb3_explore.features.channels import ChannelStatistics, flat_floats
 from sb3_explore.features.inputs import Categories, Codes
-from sb3_explore.features.spaces import Select, ShiftedSelection, flat_size, is_code_grid
+from sb3_explore.features.spaces import Select, ShiftedSelection, flat_size, is_code_grid, is_picture
 from sb3_explore.formulas import scalar
 
 #: How many directions each tiling cuts. Few generalise in many dimensions, and many tell discrete states apart.
@@ -143,33 +143,20 @@ class Tiles:
     def _take_in_pending(self, statistics: ChannelStatistics) -> None:
         if not self._pending:
             return
-        steps = self._pending[0] if len(self._pending) == 1 else np.concatenate(self._pending, axis=1)
+        steps = np.concatenate(self._pending, axis=1)
         self._pending, self._pending_rows = [], 0
         if steps.shape[2] < _FEW_CHANNELS:  # NumPy is many times slower along a short last axis
             steps = np.ascontiguousarray(steps.transpose(0, 2, 1)).transpose(0, 2, 1)
-        if self._usual is not None:
-            self._replace_outliers(steps, *self._usual, most=_MOST_OUTLIERS * statistics.count)
+        if self._usual is not None and not all(map(is_picture, self._selection.spaces.values())):
+            # One odd reading would otherwise set its channel's scale, and with it the whole grid's. Pixels have none.
+            centre, gain, is_number = self._usual
+            is_outlier = np.where(
+                is_number, np.abs(steps - centre) * gain > _OUTLIER_DEVIATIONS, steps * steps != steps
+            )
+            if is_outlier.any():
+                self._outliers = self._outliers + is_outlier[1].sum(axis=0)
+                steps = np.where(is_outlier & (self._outliers <= _MOST_OUTLIERS * statistics.count), centre, steps)
         statistics.update(steps[1], steps[1] - steps[0])
-
-    def _replace_outliers(
-        self, steps: np.ndarray, centre: np.ndarray, gain: np.ndarray, is_number: np.ndarray, most: float
-    ) -> None:
-        """One odd reading would otherwise set its channel's scale, and with it the whole grid's.
-
-        :param most: a channel that has had more outliers than this has really changed
-        """
-        # Each channel's range rules most of them out, which spares a picture several passes.
-        low, high = steps.min(axis=(0, 1)), steps.max(axis=(0, 1))
-        is_far = np.maximum(high - centre, centre - low) * gain > _OUTLIER_DEVIATIONS
-        suspects = np.where(is_number, is_far, (low != high) | (low * low != low)).nonzero()[0]
-        if not len(suspects):
-            return
-        values, centre, gain = steps[:, :, suspects], centre[suspects], gain[suspects]
-        is_outlier = np.where(
-            is_number[suspects], np.abs(values - centre) * gain > _OUTLIER_DEVIATIONS, values * values != values
-        )
-        self._outliers = self._outliers + np.bincount(suspects, is_outlier[1].sum(axis=0), len(low))
-        steps[:, :, suspects] = np.where(is_outlier & (self._outliers[suspects] <= most), centre, values)
 
     def _check_grid(self, statistics: ChannelStatistics, is_first: bool) -> bool:
         """Mend the grid if it is off, and tell whether it had to be laid anew."""
