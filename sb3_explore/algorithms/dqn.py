@@ -159,20 +159,22 @@ class BonusDQN(WithMasks, BonusOffPolicy, DQN):
 
     def _epsilon_greedy_actions(self, n_envs: int) -> np.ndarray:
         """Toss a coin for each environment, where SB3 tosses one for all."""
-        rates = [self.exploration_rate] * n_envs
-        if self._turns is not None and not self.deep_exploration and rates[0] < _LEAST_EXPLORER_EPSILON:
-            rates = [_LEAST_EXPLORER_EPSILON if explores else rates[0] for explores in self._turns.acting.tolist()]
         if self.deep_exploration and not self.exploration_rate:
-            actions = self._by_player(self._best_actions)
-        elif n_envs == 1:
-            is_random = np.random.rand() < rates[0]
-            actions = np.array([self.action_space.sample()]) if is_random else self._by_player(self._best_actions)
-        else:
-            actions = self._by_player(self._best_actions)
-            for env, coin in enumerate(np.random.rand(n_envs).tolist()):
-                if coin < rates[env]:
-                    actions[env] = self.action_space.sample()
+            return self._by_player(self._best_actions)
+        if n_envs == 1:
+            is_random = self._is_random(0, np.random.random())
+            return np.array([self.action_space.sample()]) if is_random else self._by_player(self._best_actions)
+        actions, highest = self._by_player(self._best_actions), max(self.exploration_rate, _LEAST_EXPLORER_EPSILON)
+        for env, coin in enumerate(np.random.random(n_envs).tolist()):
+            if coin < highest and self._is_random(env, coin):
+                actions[env] = self.action_space.sample()
         return actions
+
+    def _is_random(self, env: int, coin: float) -> bool:
+        if coin < self.exploration_rate:
+            return True
+        may_explore = coin < _LEAST_EXPLORER_EPSILON and not self.deep_exploration
+        return may_explore and self._turns is not None and self._turns.acting.item(env)
 
     def _best_actions(self, explores: bool) -> np.ndarray:
         if self.deep_exploration:

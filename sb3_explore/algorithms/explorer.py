@@ -3,12 +3,12 @@
 from collections import deque
 from copy import deepcopy
 from dataclasses import asdict
-from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.logger import Logger
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -84,16 +84,18 @@ class WithExplorer(BonusAlgorithm):
             return []
         if ended := dones.nonzero()[0].tolist() if True in dones.tolist() else []:
             players = list(zip(infos, turns.exploring.tolist(), strict=True))
-            self._explorer_episodes.extend(info["episode"] for info, own in players if own and "episode" in info)
+            self._explorer_episodes += [info["episode"] for info, own in players if own and "episode" in info]
             self._update_info_buffer([{} if own else info for info, own in players], dones)
         normalizer = self._vec_normalize_env
         return turns.step(rewards if normalizer is None else normalizer.old_reward, ended, infos)
 
     def dump_logs(self, *args: Any, **kwargs: Any) -> None:
+        if _goes_nowhere(self._logger):
+            return self._logger.dump(self.num_timesteps)
         if self._turns is not None:
             self.logger.record("explorer/share", self.turns.share)
             for key, name in {"r": "ep_rew_mean", "l": "ep_len_mean"}.items() if self._explorer_episodes else ():
-                self.logger.record(f"explorer/{name}", fmean(map(itemgetter(key), self._explorer_episodes)))
+                self.logger.record(f"explorer/{name}", fmean([episode[key] for episode in self._explorer_episodes]))
         super().dump_logs(*args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
@@ -111,6 +113,11 @@ class WithExplorer(BonusAlgorithm):
 def log_key(name: str, explores: bool) -> str:
     """Return where a figure of an update is logged. There is only one bonus critic, so its figures keep their keys."""
     return f"explorer/{name}" if explores and not name.startswith("bonus_") else f"train/{name}"
+
+
+def _goes_nowhere(logger: Logger) -> bool:
+    """Tell whether nobody could read what is dumped, as with SB3's default of ``verbose=0``."""
+    return type(logger) is Logger and not logger.output_formats and vars(logger).keys().isdisjoint(("record", "dump"))
 
 
 def _optimizers(policy: nn.Module) -> dict[str, th.optim.Optimizer]:

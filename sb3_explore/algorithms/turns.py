@@ -34,33 +34,38 @@ def explorer_share(steps: np.ndarray, returns: np.ndarray) -> float:
     """
     if len(returns) < 2 * LEAST_EPISODES:
         return UNSURE_SHARE
-    if not np.ptp(returns):
+    ordered = np.sort(returns)
+    if ordered[0] == ordered[-1]:
         return FLAT_SHARE
-    first, middle = steps.searchsorted([steps[-1] / 2, steps[-1] * 3 / 4])
+    first, middle = steps.searchsorted([steps[-1] / 2, steps[-1] * 3 / 4]).tolist()
     middle = max(min(middle, len(steps) - LEAST_EPISODES), LEAST_EPISODES)
     first = min(first, middle - LEAST_EPISODES)
-    recent, spread = _without_extremes(returns[first:]), np.ptp(_without_extremes(returns))
-    earlier, later = np.split(recent, [middle - first])
-    error = recent.std() * math.sqrt(1 / len(earlier) + 1 / len(later))
+    recent, spread = _without_extremes(returns[first:].tolist()), ordered.item(-2) - ordered.item(1)
+    earlier, later = recent[: middle - first], recent[middle - first :]
+    error = _deviation(recent) * math.sqrt(1 / len(earlier) + 1 / len(later))
     if error <= 1e-9 * spread or not spread:
         return STUCK_SHARE
     clear_gain = max(_CLEAR_GAIN * error, _LARGE_GAIN * spread)
-    signs = (later.mean() - earlier.mean()) / clear_gain, error / spread / _LARGE_ERROR
-    return float(STUCK_SHARE * (UNSURE_SHARE / STUCK_SHARE) ** np.clip(signs, 0, 1).sum())
+    signs = (fmean(later) - fmean(earlier)) / clear_gain, error / spread / _LARGE_ERROR
+    return STUCK_SHARE * (UNSURE_SHARE / STUCK_SHARE) ** sum(min(max(sign, 0), 1) for sign in signs)
 
 
-def _without_extremes(returns: np.ndarray) -> np.ndarray:
+def _without_extremes(returns: list[float]) -> list[float]:
     """Count the best and the worst as the next ones, so that one lucky or unlucky episode changes nothing."""
-    return returns.clip(*np.sort(returns)[[1, -2]])
+    _, low, *_, high, _ = sorted(returns)
+    return [low if value < low else high if value > high else value for value in returns]
+
+
+def _deviation(values: Sequence[float]) -> float:
+    return math.dist(values, [fmean(values)] * len(values)) / math.sqrt(len(values))
 
 
 def return_to_beat(latest: Sequence[float]) -> float:
     """Return what an episode of the explorer's must beat to be a find, and not the luck that the agent has too."""
     if len(latest) < 2 * LEAST_EPISODES:
         return math.inf
-    mean = fmean(recent := latest[-RECENT_EPISODES:])
-    deviation = math.dist(recent, [mean] * len(recent)) / math.sqrt(len(recent))
-    return max(sorted(latest)[-2], mean + _DEVIATIONS_OF_A_FIND * deviation)
+    recent = latest[-RECENT_EPISODES:]
+    return max(sorted(latest)[-2], fmean(recent) + _DEVIATIONS_OF_A_FIND * _deviation(recent))
 
 
 class Turn(NamedTuple):
@@ -168,7 +173,7 @@ class Turns:
         for rank, env in enumerate(envs):
             acting[env] = rank + 0.5 <= wanted
             exploring[env] = acting[env] or (exploring[env] and not is_new_episode)
-        self.acting, self.exploring = np.array(acting), np.array(exploring)
+        self.acting, self.exploring = np.array(acting, bool), np.array(exploring, bool)
         self._n_agents, self._owed_per_step = n_envs - sum(acting), self.share * n_envs - sum(acting)
         #: Whether it is the explorer, for each policy that acts somewhere.
         self.players = sorted(set(acting))

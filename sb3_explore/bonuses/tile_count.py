@@ -123,7 +123,7 @@ class Tiles:
 
     @property
     def steps_fitted(self) -> int:
-        return ChannelStatistics(self._statistics).count + self._pending_rows
+        return ChannelStatistics.count_in(self._statistics) + self._pending_rows
 
     def fit(self, observations: Observations, next_observations: Observations) -> bool:
         """Take in some steps, and tell whether the grid was laid anew. That happens once, at most, as they double."""

@@ -49,12 +49,11 @@ def store_step(
     row, following = buffer.pos, buffer.next_observations
     put_step(buffer.observations, row, observations)
     put_step(following, row, new_obs)
-    buffer.actions[row] = actions[:, None] if actions.ndim == 1 else actions.reshape(len(dones), -1)
+    buffer.actions[row] = actions if len(actions) == 1 == actions.ndim else actions.reshape(len(dones), -1)
     buffer.rewards[row] = rewards
-    buffer.dones[row] = buffer.timeouts[row] = 0
+    buffer.dones[row] = buffer.timeouts[row] = dones
     if True in dones.tolist():
         for env in dones.nonzero()[0].tolist():
-            buffer.dones[row, env] = 1
             if (final := infos[env].get("terminal_observation")) is not None:
                 put(following, (row, env), final)
             buffer.timeouts[row, env] = buffer.handle_timeout_termination and infos[env].get("TimeLimit.truncated", 0)

@@ -127,9 +127,13 @@ class ChannelStatistics:
     ROWS = 6
     table: np.ndarray
 
+    @staticmethod
+    def count_in(table: np.ndarray) -> int:
+        return int(table.item(0))
+
     @property
     def count(self) -> int:
-        return int(self.table[0, 0])
+        return self.count_in(self.table)
 
     @property
     def variance(self) -> np.ndarray:
