@@ -72,6 +72,7 @@ class FlatCritics:
 
     def forward(self, features: np.ndarray, actions: np.ndarray) -> np.ndarray:
         inputs, self._width = np.concatenate([features, actions], axis=1, dtype=np.float32), features.shape[1]
+        self._shape = inputs.shape
         return np.array([network.forward(inputs)[:, 0] for network in self._networks])
 
     def descend(self, gradients: np.ndarray) -> None:
@@ -81,11 +82,13 @@ class FlatCritics:
 
     def action_gradients(self, gradients: np.ndarray) -> np.ndarray:
         """Take a gradient at the latest values back to their actions."""
-        total: Any = 0
+        total = np.zeros(self._shape, np.float32)
         for network, own in zip(self._networks, gradients, strict=True):
-            network.backward(own[:, None], to_weights=False)
-            total = total + network.input_gradients()[:, self._width :]
-        return total
+            if len(rows := own.nonzero()[0]) == len(own):
+                total += network.back_to_inputs(own[:, None])
+            elif len(rows):  # of the task's critics, only a row's lowest has a gradient
+                total[rows] += network.back_to_inputs(own[:, None], rows)
+        return total[:, self._width :]
 
 
 class AutogradCritics:

@@ -74,15 +74,20 @@ class FlatNetwork:
             values.append(inputs)
         return inputs
 
-    def backward(self, gradients: np.ndarray, to_weights: bool = True) -> None:
-        """:param to_weights: false if only :meth:`input_gradients` follows"""
-        values, gradients = self._values, np.asarray(gradients, np.float32)
-        for index, backward in self._backwards if to_weights else self._to_inputs:
-            gradients = backward(values[index], values[index + 1], gradients)
-        self._first_gradients = gradients
+    def backward(self, gradients: np.ndarray) -> None:
+        self._first_gradients = _through(self._backwards, self._values, gradients)
 
     def input_gradients(self) -> np.ndarray:
         return self._first_gradients.dot(self.weights[0])
+
+    def back_to_inputs(self, gradients: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+        """Return the gradient at the latest inputs, or at these rows of them, and spare those of the weights."""
+        values = self._values
+        if rows is not None:
+            # A layer that works in place gives back its input, which need not be gathered twice.
+            gathered = {id(own): own.take(rows, axis=0) for own in {id(own): own for own in values}.values()}
+            values, gradients = [gathered[id(own)] for own in values], gradients.take(rows, axis=0)
+        return _through(self._to_inputs, values, gradients).dot(self.weights[0])
 
     def fingerprint(self) -> bytes:
         """Return the last bias, which tells at a glance whether someone has loaded or averaged in other weights."""
@@ -91,6 +96,13 @@ class FlatNetwork:
     def step(self, max_grad_norm: float = math.inf, learning_rates: Sequence[float | None] = (None,)) -> None:
         """:param learning_rates: one for each MLP, where None stands for its optimiser's own"""
         _adam_step(self._adam, max_grad_norm, learning_rates)
+
+
+def _through(backwards: list[tuple[int, Any]], values: list[np.ndarray], gradients: np.ndarray) -> np.ndarray:
+    gradients = np.asarray(gradients, np.float32)
+    for index, backward in backwards:
+        gradients = backward(values[index], values[index + 1], gradients)
+    return gradients
 
 
 def can_stack(mlps: Sequence[Mlp]) -> bool:
