@@ -4,6 +4,7 @@ That buffer's own ``sample`` searches all of replay for each batch, knows no win
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ from stable_baselines3.her import GoalSelectionStrategy
 
 from sb3_explore.experience.columns import gather
 from sb3_explore.experience.windows import Windows
+
+#: Of the relabelled rows, this share should have something left to achieve.
+_SHARE_WITH_PROGRESS = 0.85
+_MOST_CANDIDATES_A_ROW = 8
 
 
 def can_relabel(buffer: Any) -> bool:
@@ -30,10 +35,50 @@ def final_reward(rewards: np.ndarray, terminated: np.ndarray) -> float:
     return float(rewards.max()) if terminated[is_highest].all() and not is_highest.all() else math.inf
 
 
+def choose_relabelled(buffer: Any, indices: np.ndarray, draw: Callable[[int], np.ndarray]) -> np.ndarray:
+    """Return which rows get a new goal. Where too few of those have anything left to achieve, replace some in place.
+
+    While an arm seldom touches its block, nearly every new goal is where the block already lies, which teaches nothing.
+
+    :param draw: gives so many more indices
+    """
+    is_relabelled = np.random.random_sample(len(indices)) < buffer.her_ratio
+    if not len(rows := is_relabelled.nonzero()[0]):
+        return is_relabelled
+    idle = rows[~_has_progress(buffer, indices[rows])]
+    if (wanted := len(idle) - math.ceil((1 - _SHARE_WITH_PROGRESS) * len(rows))) > 0:
+        draws_for_one = len(rows) / max(len(rows) - len(idle), len(rows) / _MOST_CANDIDATES_A_ROW)
+        candidates = draw(math.ceil(wanted * draws_for_one))
+        found = candidates[_has_progress(buffer, candidates)][:wanted]
+        indices[np.random.permutation(idle)[: len(found)]] = found
+    return is_relabelled
+
+
+def _has_progress(buffer: Any, indices: np.ndarray) -> np.ndarray:
+    """Tell of each step whether its episode ends on a goal that is not achieved where the step starts."""
+    shape = buffer.observation_space["achieved_goal"].shape
+    last = (indices + (_steps_left(buffer, indices) - 1) * buffer.n_envs) % buffer.rewards.size
+    goals = gather(buffer.next_observations["achieved_goal"], last, shape)
+    starts = gather(buffer.observations["achieved_goal"], indices, shape)
+    # One more row gives the reward of being at a goal.
+    rewards = _rewards(buffer, np.concatenate([starts, goals[:1]]), np.concatenate([goals, goals[:1]]))
+    return rewards[:-1] != rewards[-1]
+
+
+def _rewards(buffer: Any, achieved: np.ndarray, goals: np.ndarray) -> np.ndarray:
+    return np.ravel(buffer.env.env_method("compute_reward", achieved, goals, [{}] * len(goals), indices=[0]))
+
+
 def relabel(
-    buffer: Any, windows: Windows, observations: Any, following: Any, rewards: np.ndarray, final: float
+    buffer: Any,
+    is_relabelled: np.ndarray,
+    windows: Windows,
+    observations: Any,
+    following: Any,
+    rewards: np.ndarray,
+    final: float,
 ) -> np.ndarray:
-    """Give the share ``her_ratio`` of the rows a goal that their episode went on to achieve. This works in place.
+    """Give some rows a goal that their episode went on to achieve. This works in place.
 
     Return the rows whose episodes would have ended at their new goals.
 
@@ -41,7 +86,6 @@ def relabel(
     :param final: a reward of this or more ends an episode
     """
     last, lengths = windows.ends()
-    is_relabelled = np.random.random_sample(len(last)) < buffer.her_ratio
     if not len(last := last[is_relabelled]):
         return is_relabelled
     achieved, shape = buffer.next_observations["achieved_goal"], following["achieved_goal"].shape[1:]
@@ -50,8 +94,7 @@ def relabel(
     observations["desired_goal"][is_relabelled] = following["desired_goal"][is_relabelled] = goals
     steps = is_relabelled.repeat(lengths)
     goals = following["desired_goal"].repeat(lengths, axis=0)[steps]
-    reached = gather(achieved, windows.indices[steps], shape)
-    rewards[steps] = np.ravel(buffer.env.env_method("compute_reward", reached, goals, [{}] * len(goals), indices=[0]))
+    rewards[steps] = _rewards(buffer, gather(achieved, windows.indices[steps], shape), goals)
     ends, lengths = steps & (rewards >= final), np.broadcast_to(lengths, is_relabelled.shape)
     starts = lengths.cumsum() - lengths
     ends_before = ends.cumsum() - ends

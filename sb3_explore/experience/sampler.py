@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_explore.core import Observations
 from sb3_explore.errors import UsageError
 from sb3_explore.experience import patches
-from sb3_explore.experience.hindsight import can_relabel, final_reward, relabel
+from sb3_explore.experience.hindsight import can_relabel, choose_relabelled, final_reward, relabel
 from sb3_explore.experience.masks import keeps_masks, next_masks
 from sb3_explore.experience.replay import gather_observations, is_stock_buffer, next_observations
 from sb3_explore.experience.windows import Windows, longest_window, where_drawn, windows_from
@@ -73,7 +73,7 @@ class Sampler:
         needs_windows: bool = True,
         for_agent: bool = False,
     ) -> Sample:
-        """Return what the buffer's own ``sample`` would give. From any but a plain one, observations are tensors.
+        """Return rows as the buffer's own ``sample`` does. From any but a plain one, observations are tensors.
 
         :param for_agent: end each n-step window at the explorer's first step, since the agent would not go on that way
         """
@@ -84,16 +84,18 @@ class Sampler:
             masks = next_masks(buffer, windows.ends()[0]) if is_masked and windows is not None else None
             following = own.next_observations
             return Sample(own.observations, actions, rewards, following, discounts_of(own, gamma), windows, masks)
-        first = where_drawn(buffer, self._uniform_indices(size) if self._pairs is None else self._pairs.draw(size))
-        gamma = getattr(buffer, "gamma", gamma)
+        first = self._uniform_indices(size) if self._pairs is None else self._pairs.draw(size)
+        has_her = isinstance(buffer, HerReplayBuffer)
+        is_relabelled = choose_relabelled(buffer, first, self._uniform_indices) if has_her else None
+        first, gamma = where_drawn(buffer, first), getattr(buffer, "gamma", gamma)
         windows = windows_from(buffer, first, gamma, for_agent, is_masked)
         last, lengths = windows.ends()
         observations = gather_observations(buffer.observations, first, buffer.observation_space)
         following, rewards = next_observations(buffer, last), buffer.rewards.take(windows.indices)
         goes_on = buffer.dones.take(last) <= buffer.timeouts.take(last)
-        if isinstance(buffer, HerReplayBuffer):
+        if is_relabelled is not None:
             self._look_at_rewards()
-            goes_on &= ~relabel(buffer, windows, observations, following, rewards, self._final_reward)
+            goes_on &= ~relabel(buffer, is_relabelled, windows, observations, following, rewards, self._final_reward)
         if normalizer is not None:
             observations, following = normalizer.normalize_obs(observations), normalizer.normalize_obs(following)
             rewards = normalizer.normalize_reward(rewards)

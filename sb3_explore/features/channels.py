@@ -71,10 +71,13 @@ class Channels:
     """Lays an observation's parts side by side, with categories one-hot, as SB3's preprocessing does.
 
     :param max_categories: a category with more values is written as :class:`Digits`
+    :param relative_goal: ``desired_goal`` is written as its difference from ``achieved_goal``
     """
 
-    def __init__(self, space: spaces.Space, max_categories: int | None = None) -> None:
+    def __init__(self, space: spaces.Space, max_categories: int | None = None, relative_goal: bool = False) -> None:
         self.keys = list(space) if isinstance(space, spaces.Dict) else []
+        #: Where the desired goal and the achieved one are among the parts, if the first is relative.
+        self._goals = [self.keys.index(key) for key in ("desired_goal", "achieved_goal")] if relative_goal else []
         self.has_numbers = any(isinstance(part, spaces.Box) for part in parts(space))
         self._coders = [_coder(part, max_categories or math.inf) for part in parts(space)]
         pairs = zip(parts(space), self._coders, strict=True)
@@ -91,7 +94,13 @@ class Channels:
         if not self.keys:
             return self._coders[0](observations)
         rows = [encode(observations[key]) for key, encode in zip(self.keys, self._coders, strict=True)]
-        return np.concatenate(rows, axis=1)
+        return np.concatenate(self._with_relative_goal(rows), axis=1)
+
+    def _with_relative_goal(self, rows: list[Any]) -> list[Any]:
+        if self._goals:
+            desired, achieved = self._goals
+            rows[desired] = rows[desired] - rows[achieved]
+        return rows
 
     def of_tensors(self, observations: Any) -> th.Tensor:
         """Do the same for what SB3's preprocessing gave."""
@@ -99,7 +108,8 @@ class Channels:
         rows = [code.of_one_hot(x) if type(code) is Digits else x for x, code in zip(rows, self._coders, strict=True)]
         # Beside a float32, torch would round a whole number to that.
         exact = th.float64 if self.has_numbers and not rows[0].is_mps else th.float32
-        return th.cat([part if part.is_floating_point() else part.to(exact) for part in rows], dim=1)
+        rows = [part if part.is_floating_point() else part.to(exact) for part in rows]
+        return th.cat(self._with_relative_goal(rows), dim=1)
 
 
 def _widths(space: spaces.Space, coder: Any) -> np.ndarray:

@@ -14,7 +14,7 @@ from sb3_explore.core import migrations
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number
 from sb3_explore.features.channels import Channels, ChannelStatistics, as_inputs
 from sb3_explore.features.grids import Grid, holds_whole_numbers
-from sb3_explore.features.spaces import LARGEST_CODE_GRID, finite_bounds, flat_size, parts
+from sb3_explore.features.spaces import LARGEST_CODE_GRID, finite_bounds, flat_size, has_numeric_goals, parts
 from sb3_explore.formulas import multiples, scalar
 
 _MOST_FREQUENCIES = 4096
@@ -82,6 +82,7 @@ class StandardizedExtractor(BaseFeaturesExtractor):
     :param n_frequencies: how many sines to add, each of one channel. They let a policy differ between nearby states.
     :param frequency: the typical one, in radians for each deviation of the channel
     :param max_categories: a category with more values than this is one-hot as two digits, which keeps the network small
+    :param relative_goal: read a Dict's ``desired_goal`` as its difference from ``achieved_goal``
     """
 
     #: [2, channels]. The mean is the sum of both rows: one float32 cannot hold a Unix time, and MPS has no float64.
@@ -104,9 +105,12 @@ class StandardizedExtractor(BaseFeaturesExtractor):
         n_frequencies: int = 0,
         frequency: float = 4.0,
         max_categories: int | None = None,
+        relative_goal: bool = False,
     ) -> None:
         most = None if max_categories is None else check_integer("max_categories", max_categories)
-        channels = Channels(observation_space, most)
+        if check_bool("relative_goal", relative_goal) and not has_numeric_goals(observation_space):
+            raise UsageError("relative_goal needs a Dict whose achieved_goal and desired_goal are Boxes of one shape.")
+        channels = Channels(observation_space, most, relative_goal)
         count = check_integer("n_frequencies", n_frequencies, 0, _MOST_FREQUENCIES) * channels.has_numbers
         super().__init__(observation_space, (width := channels.shape[0]) + count)
         self._channels = channels

@@ -225,3 +225,10 @@ def categories(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(space, spaces.MultiDiscrete):
         return space.nvec.ravel().astype(np.int64), space.start.ravel().astype(np.int64)
     return np.full(flat_size(space), 2), np.zeros(flat_size(space), dtype=np.int64)
+
+
+def has_numeric_goals(space: spaces.Space) -> bool:
+    """Tell whether a Dict's achieved goal can be subtracted from its desired one."""
+    own = space.spaces if isinstance(space, spaces.Dict) else {}
+    achieved, desired = own.get("achieved_goal"), own.get("desired_goal")
+    return isinstance(achieved, spaces.Box) and isinstance(desired, spaces.Box) and achieved.shape == desired.shape

@@ -70,6 +70,31 @@ def test_four_rows_in_five_get_a_goal_and_each_later_one_is_as_likely():
     assert_allclose(shares, 0.8 / 4, atol=0.02)
 
 
+class SeldomMoves(Goals):
+    """The achieved goal stays where it is, except in every fourth episode."""
+
+    episodes = 0
+
+    def reset(self, **kwargs):
+        self.episodes += 1
+        return super().reset(**kwargs)
+
+    def draw(self):
+        return super().draw() | ({"achieved_goal": np.zeros(2, np.float32)} if self.episodes % 4 else {})
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(axis=-1) - 1.0
+
+
+def test_new_goals_go_mostly_to_rows_with_something_left_to_achieve_and_the_others_are_drawn_evenly():
+    rows = list(sampled(with_her([[(4, False)]], cls=SeldomMoves).learn(32), 20_000))
+    moves = np.array([future[0].observation["achieved_goal"].any() for *_, future in rows])
+    is_relabelled = np.array([goal is not None for goal, *_ in rows])
+    assert is_relabelled.mean() == pytest.approx(0.8, abs=0.02)
+    assert moves[is_relabelled].mean() == pytest.approx(0.85, abs=0.02)
+    assert moves[~is_relabelled].mean() == pytest.approx(0.25, abs=0.02)
+
+
 def test_a_held_draws_rewards_are_all_those_of_the_new_goal():
     model = with_her([[(8, True)]], BonusSAC, noise_repeat=2, gamma=0.5).learn(8)
     relabelled = [row for row in sampled(model, 50) if row[0] is not None]
@@ -148,3 +173,12 @@ def test_there_is_no_her_where_it_would_be_wrong_or_the_user_chose_otherwise(own
     chosen = Settings.resolve(own, env="sb3_explore/Reach-v0", algorithm="SAC")
     assert chosen.algorithm_kwargs.get("replay_buffer_class", "none") == "none"
     assert "select" not in chosen.bonus_kwargs
+
+
+@pytest.mark.parametrize(
+    ("steps", "gamma", "noise_repeat"), [(10, 0.95, "auto"), (100, 0.975, "auto"), (500, 0.995, 5), (9000, 0.9975, 10)]
+)
+def test_sacs_horizon_follows_the_time_limit_of_a_task_with_goals(steps, gamma, noise_repeat):
+    model = from_preset(env="sb3_explore/Reach-v0", env_kwargs={"max_episode_steps": steps})
+    assert (model.gamma, model.noise_repeat) == (gamma, noise_repeat)
+    assert model.policy_kwargs["features_extractor_kwargs"]["relative_goal"]

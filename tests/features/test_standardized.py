@@ -216,3 +216,16 @@ def test_a_grids_flags_are_standardised_by_their_frequencies():
 def test_a_bonus_keeps_its_own_grid_extractor_up_to_date():
     model = train(DualCriticPPO, bonus := ETD(batch_size=16, **STANDARD_GRID), scripted_envs(cls=TinyGrid))
     assert bonus.encoder.extractor.counts[-1] == model.num_timesteps
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_a_relative_goal_is_its_difference_from_the_achieved_one_on_both_back_ends(dtype):
+    place = spaces.Box(0, 9, (2,), dtype)
+    space = spaces.Dict(achieved_goal=place, desired_goal=place, observation=spaces.Discrete(2))
+    extractor = StandardizedExtractor(space, relative_goal=True)
+    seen = {"achieved_goal": dtype([[3, 1]]), "desired_goal": dtype([[2, 5]]), "observation": np.array([1])}
+    assert_array_equal(extractor.encoding()(seen), [[3, 1, -1, 4, 0, 1]])
+    assert_array_equal(extractor(preprocess_obs(obs_as_tensor(seen, th.device("cpu")), space)), [[3, 1, -1, 4, 0, 1]])
+    assert_array_equal(seen["desired_goal"], [[2, 5]])
+    with pytest.raises(UsageError, match="relative_goal needs"):
+        StandardizedExtractor(SPACE, relative_goal=True)

@@ -290,7 +290,7 @@ def why_no_model(env: gym.Env) -> str | None:
 def truncation_step(env: gym.Env) -> int | None:
     """Return the step at which the environment is known to cut an episode short."""
     task = env.unwrapped
-    limits = [_time_limit(env), task.horizon if isinstance(task, MDPEnv) else None]
+    limits = [time_limit(env), task.horizon if isinstance(task, MDPEnv) else None]
     return min(filter(None, limits), default=None)
 
 
@@ -429,7 +429,7 @@ def _layers(env: gym.Env) -> Iterator[gym.Env]:
     yield env
 
 
-def _time_limit(env: gym.Env) -> int | None:
+def time_limit(env: gym.Env) -> int | None:
     """Return the step at which a ``TimeLimit`` truncates an episode."""
     return min((layer._max_episode_steps for layer in _layers(env) if isinstance(layer, TimeLimit)), default=None)
 

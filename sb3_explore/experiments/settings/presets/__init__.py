@@ -34,13 +34,16 @@ from sb3_explore.experiments.settings.presets.observations import (
 )
 from sb3_explore.experiments.settings.rules import RULES, bonus_parameters
 from sb3_explore.experiments.settings.tables import Table, is_none, is_word, merge, without
-from sb3_explore.features.spaces import categories, is_code_grid, parts
+from sb3_explore.features.spaces import categories, has_numeric_goals, is_code_grid, parts
 from sb3_explore.lookup import is_import_path
 
 GENERAL = "general"
 
 _OF_SOME_TASKS = ("continuous", "many_actions", "many_inputs", "recurrent", "grid", "goals")
 _FEW_ACTIONS, _FEW_INPUTS = 2, 5
+# Of a task with goals. Other lengths count as the nearer of these.
+_SHORTEST_EPISODE, _LONGEST_EPISODE = 50, 1000
+_HORIZONS_IN_AN_EPISODE, _DRAWS_IN_AN_EPISODE = 2.5, 100
 # Whoever gives one of these has chosen how to sample replay.
 _OF_SAMPLING = ("replay_buffer_class", "replay_buffer_kwargs", "n_steps", "distinct_replay", "optimize_memory_usage")
 _CATEGORIES = (spaces.Discrete, spaces.MultiDiscrete)
@@ -134,7 +137,7 @@ def _general_preset(algorithm: str, exploration: str | None, task: Task, given: 
         if algorithm == "SAC":  # half of SB3's, as in SimBa, so that the noise lasts longer
             preset["target_entropy"] = -spaces.flatdim(task.actions) / 2
     if task.has_goals and not traits.on_policy and given.keys().isdisjoint(_OF_SAMPLING):
-        preset = merge(without(preset, ["n_steps"]), own["goals"])
+        preset = merge(without(preset, ["n_steps"]), own["goals"], _for_goals(task) if algorithm == "SAC" else {})
         if "select" in bonus_parameters(exploration or preset["exploration"], {}):
             preset["bonus_kwargs"] = {"select": "achieved_goal"}
     if task.has_grid:
@@ -151,6 +154,17 @@ def _general_preset(algorithm: str, exploration: str | None, task: Task, given: 
         preset = merge(preset, own["recurrent"])
     has_own_extractor = isinstance(policy, type) or is_import_path(str(policy)) or "cnn" in str(policy).lower()
     return without(preset, ["policy_kwargs"] if has_own_extractor else [])
+
+
+def _for_goals(task: Task) -> Table:
+    """Fit SAC's horizon to the episode. A push of 50 steps needs a short one, and a maze of 800 a long one."""
+    table: Table = {"policy_kwargs": {_KWARGS: {"relative_goal": True}}} if has_numeric_goals(task.observations) else {}
+    if (steps := task.time_limit) is not None:
+        steps = min(max(steps, _SHORTEST_EPISODE), _LONGEST_EPISODE)
+        table["gamma"] = round(1 - _HORIZONS_IN_AN_EPISODE / steps, 4)
+        if (repeat := steps // _DRAWS_IN_AN_EPISODE) > 1:
+            table["noise_repeat"] = repeat
+    return table
 
 
 def _reading_minigrid(preset: Table, task: Task, normalize: bool) -> Table:

@@ -20,6 +20,7 @@ from sb3_explore.experiments.settings.tables import Table
 from sb3_explore.features.grids import Grid
 from sb3_explore.features.missions import has_mission_text, matches, named_things
 from sb3_explore.features.spaces import LARGEST_CODE, is_code_grid, is_picture, parts
+from sb3_explore.tabular.problems.mdp import time_limit
 
 ONLY_THE_VIEW = "minigrid.wrappers.ImgObsWrapper"
 _WITH_MISSION = "sb3_explore.MissionWrapper"
@@ -45,6 +46,7 @@ class Task:
     :param n_frames: how many ``frame_stack`` has laid side by side
     :param has_grid: the agent gets a small grid of flags or codes, which is not in MiniGrid's form
     :param has_goals: its ``compute_reward`` gives the rewards that the agent gets, as HER needs
+    :param time_limit: the steps after which an episode is truncated, if the task says so
     """
 
     observations: spaces.Space
@@ -56,6 +58,7 @@ class Task:
     n_frames: int = 1
     has_grid: bool = False
     has_goals: bool = False
+    time_limit: int | None = None
 
     @property
     def has_picture(self) -> bool:
@@ -78,6 +81,7 @@ def look_at_task(env: str, given: Table) -> Task:
             seen = readable(seen)
             is_plain = own["frame_stack"] == 1 and not own["vec_wrappers"] and given.get("vec_env") != "envpool"
             task.has_goals = is_plain and not task.has_picture and _computes_its_rewards(seen)
+            task.time_limit = time_limit(seen)
         # Whatever cannot be stacked is refused when the run's own environments are made.
         is_stacked = own["frame_stack"] > 1 and all(isinstance(x, spaces.Box) for x in parts(seen.observation_space))
         if is_stacked or own["vec_wrappers"]:
