@@ -11,7 +11,7 @@ _MINIGRID = ("door_key_8", "door_key_16", "multi_room", "key_corridor_4", "key_c
 #: Each suite's study, and the tables of its plan that hold the control and the default. They need not exist yet.
 SOURCES = {
     "first-try": ("first_try", ["suite"]),
-    "public": ("public", list(FAMILIES)),
+    "public": ("public", [f"{family}{control}" for family in FAMILIES for control in ("_none", "")]),
     "minigrid": ("hard_tasks", [f"{name}{control}" for name in _MINIGRID for control in ("_none", "")]),
     "bsuite": ("bsuite", ["suite"]),
 }
