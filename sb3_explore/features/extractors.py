@@ -277,7 +277,9 @@ class EgocentricExtractor(StandardizedExtractor):
         is_dict = isinstance(observation_space, spaces.Dict)
         # Standardising leaves these as they are, and gives them no sines.
         self._has_only_flags = not is_dict and grid.codes == range(1, 2) and holds_whole_numbers(observation_space)
-        super().__init__(observation_space, **kwargs | ({"n_frequencies": 0} if self._has_only_flags else {}))
+        if self._has_only_flags:
+            kwargs["n_frequencies"] = 0
+        super().__init__(observation_space, **kwargs)
         self._grid, self._key = grid, self._channels.keys[grids.index(grid)] if is_dict else None
         self._windows = grid.windows(check_integer("radius", radius, 1, LARGEST_CODE_GRID))
         self._codes = np.array(grid.codes)
