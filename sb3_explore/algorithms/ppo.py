@@ -287,7 +287,7 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
                 waiting.append(take(rollout, own))
             # An update on a few steps would be mostly noise. They keep, since their policy stands still meanwhile.
             if sum(len(part["actions"]) for part in waiting) >= min(exploring.size / 2, _ROWS_FOR_AN_UPDATE):
-                self._train_on(explores, join(waiting))
+                self._train_on(explores, join(waiting) if len(waiting) > 1 else waiting[0])
                 waiting.clear()
 
     def _train_on(self, explores: bool, rows: Rows) -> None:
@@ -299,7 +299,8 @@ class DualCriticPPO(BonusOnPolicy, WithBonusCritic, PPO):
         entropy_factor = 1 + EXPLORER_WEIGHT if explores or episodes else 1
         if only_imitates:
             rows["advantages"][:] = entropy_factor = 0
-        self._train_player(explores, partial(shuffled_sequences, rows, self.bptt_steps, count), size, entropy_factor)
+        at_once = size * batches_at_once(self.observation_space, size)
+        self._train_player(explores, partial(shuffled_sequences, rows, self.bptt_steps, at_once), size, entropy_factor)
         if not explores:
             self._imitate(episodes)
 

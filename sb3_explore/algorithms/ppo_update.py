@@ -11,10 +11,10 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from sb3_explore.algorithms.ppo_networks import ActorCritic, Outputs, with_states
-from sb3_explore.core.transitions import map_arrays, take
+from sb3_explore.core.transitions import map_arrays, put, take
 from sb3_explore.errors import UsageError
 from sb3_explore.experience.rollout import DualRolloutBuffer
-from sb3_explore.features.spaces import finite_bounds
+from sb3_explore.features.spaces import finite_bounds, rows_at_once
 from sb3_explore.formulas.losses import clipped_surrogate, value_loss
 from sb3_explore.formulas.returns import normalized_advantages
 
@@ -182,9 +182,11 @@ def rows_by_env(buffer: DualRolloutBuffer) -> Rows:
 
     ``sequence_starts`` marks the rows that do not follow on from the one before. Players change only at such rows.
     """
-    (rows,) = shuffled_rows(buffer, None, "task_rewards", "discounts")
-    order = buffer.sampled_indices.argsort()
-    rows = map_arrays(lambda x: (x.numpy(force=True) if th.is_tensor(x) else x)[order], rows)
+    rows: Rows = {}
+    for sampled in shuffled_rows(buffer, rows_at_once(buffer.observation_space), "task_rewards", "discounts"):
+        part = map_arrays(lambda x: x.numpy(force=True) if th.is_tensor(x) else x, sampled)
+        rows = rows or map_arrays(lambda x: np.empty((buffer.episode_starts.size, *x.shape[1:]), x.dtype), part)
+        map_arrays(lambda whole, x: put(whole, buffer.sampled_indices, x), rows, part)
     starts, is_first = buffer.episode_starts.T > 0, np.arange(buffer.buffer_size) == 0
     return rows | {"episode_starts": starts.ravel(), "sequence_starts": (starts | is_first).ravel()}
 

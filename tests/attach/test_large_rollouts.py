@@ -6,6 +6,7 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3 import PPO
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_explore import DualCriticPPO, FigureCallback, SimHash
@@ -60,6 +61,27 @@ def test_a_rollout_of_pictures_is_held_once(algorithm, monkeypatch):
     finally:
         tracemalloc.stop()
     assert 1 < peaks.seen[0] < 1.6
+
+
+class Corner(BaseFeaturesExtractor):
+    def __init__(self, observation_space):
+        super().__init__(observation_space, features_dim=2)
+
+    def forward(self, observations):
+        return observations[:, 0, 0, :2]
+
+
+def test_two_policies_train_with_two_copies_of_a_rollout_of_pictures(monkeypatch):
+    monkeypatch.setattr(recorder_module, "_VALUES_IN_A_PART", 2**16)
+    env = scripted_envs([[(50, True)]], Forgetful, space=spaces.Box(0, 255, (1, 128, 128), np.uint8))
+    network = {"features_extractor_class": Corner}
+    model = DualCriticPPO("MlpPolicy", env, bonus=SimHash(), n_steps=2048, n_epochs=1, policy_kwargs=network)
+    try:
+        model.learn(1, AtRolloutEnd(lambda _: tracemalloc.start()))
+        copies = tracemalloc.get_traced_memory()[1] / model.rollout_buffer.observations.nbytes
+    finally:
+        tracemalloc.stop()
+    assert model.explorer is not None and 1 < copies < 2.5, copies
 
 
 @pytest.mark.parametrize("algorithm", ATTACHED)
