@@ -36,6 +36,7 @@ from .features import MissionWrapper as MissionWrapper
 from .features import ScaledExtractor as ScaledExtractor
 from .features import StandardizedExtractor as StandardizedExtractor
 from .features.encoder import ObservationEncoder as ObservationEncoder
+from .networks.activations import LayerNormReLU as LayerNormReLU
 from .testing import check_bonus as check_bonus
 
 __all__: list[str]

@@ -10,6 +10,7 @@ from torch import nn
 
 from sb3_explore.features.channels import HotColumns, UsedColumns
 from sb3_explore.formulas import multiples, ones, scalar
+from sb3_explore.networks.activations import LayerNormReLU
 
 _ZEROS = np.zeros(2**18, np.float32)
 
@@ -170,7 +171,32 @@ def layer_norm(module: nn.LayerNorm) -> Layer:
     return Layer(forward, backward)
 
 
-def relu(module: nn.ReLU) -> Layer:
+def layer_norm_relu(module: LayerNormReLU) -> Layer:
+    """It centres its input in place, and the way back reads that."""
+    rectify = relu(module)
+
+    def mean_product(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return (first[:, None] @ second[:, :, None])[:, 0] / first.shape[1]
+
+    def centre(x: np.ndarray) -> np.ndarray:
+        x -= x.dot(ones(x.shape[1]))[:, None] / x.shape[1]
+        return x
+
+    def forward(x: np.ndarray) -> np.ndarray:
+        return rectify.forward(centre(x) * (mean_product(x, x) + module.eps) ** -0.5)
+
+    def backward(x: np.ndarray, y: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        inverse_deviation = (mean_product(x, x) + module.eps) ** -0.5
+        along_output = x * (mean_product(gradient, y) * inverse_deviation)
+        gradient = centre(rectify.backward(x, y, gradient))
+        gradient -= along_output
+        gradient *= inverse_deviation
+        return gradient
+
+    return Layer(forward, backward)
+
+
+def relu(module: nn.Module) -> Layer:
     zero = scalar(0)
     return Layer(
         lambda x: np.maximum(x, zero) if len(x) == 1 else np.maximum(x, _zeros(x.shape), out=x),
@@ -207,6 +233,7 @@ LAYERS: dict[type, Callable[[Any], Layer]] = {
     nn.Linear: linear,
     Heads: heads,
     nn.LayerNorm: layer_norm,
+    LayerNormReLU: layer_norm_relu,
     nn.ReLU: relu,
     nn.Tanh: tanh,
     nn.LeakyReLU: leaky_relu,
