@@ -8,7 +8,7 @@ from stable_baselines3 import SAC, HerReplayBuffer
 from stable_baselines3.common.noise import NormalActionNoise
 from torch import nn
 
-from sb3_explore import BonusSAC
+from sb3_explore import BonusSAC, LayerNormReLU
 from sb3_explore.algorithms.sac_update import AutogradCritics, AutogradSACActor, FlatCritics, FlatSACActor
 from tests.toys import FORCES, Goals, Probe, envs_for, probe_scores, scripted_envs, tiny, weights
 
@@ -33,7 +33,7 @@ def test_with_no_bonus_it_learns_what_stock_sac_learns(settings, actor, critics)
         assert ours.logger.name_to_value[name] == pytest.approx(value, rel=1e-3, abs=1e-5), name
 
 
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.Softsign])
+@pytest.mark.parametrize("activation", [nn.ReLU, LayerNormReLU, nn.Softsign])
 def test_a_step_with_a_bonus_is_that_of_the_formula_in_torch(activation):
     settings = {"ent_coef": 0.2, "gamma": 0.9, "policy_kwargs": SMALL | {"activation_fn": activation}}
     model = tiny(BonusSAC, bonus=Probe(), bonus_coef=0.5, gradient_steps=0, learning_rate=0.0, **settings).learn(16)

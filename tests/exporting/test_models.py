@@ -15,7 +15,15 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
-from sb3_explore import BonusDQN, BonusSAC, DualCriticPPO, GridExtractor, StandardizedExtractor, UsageError
+from sb3_explore import (
+    BonusDQN,
+    BonusSAC,
+    DualCriticPPO,
+    GridExtractor,
+    LayerNormReLU,
+    StandardizedExtractor,
+    UsageError,
+)
 from sb3_explore.experiments import export
 from sb3_explore.experiments.exporting import onnx_file
 from sb3_explore.experiments.runs.stock import with_scaled_actions
@@ -47,6 +55,11 @@ CASES = {
         ".pt2 .zip",
     ),
     "normalised": (lambda: made(BonusSAC, spaces.Box(50, 90, (2,)), FORCES, normalize=True), SAC, ".onnx .zip"),
+    "our activation": (
+        lambda: made(BonusSAC, actions=FORCES, policy_kwargs={"net_arch": [16], "activation_fn": LayerNormReLU}),
+        SAC,
+        ".onnx .zip",
+    ),
     "pictures": (
         lambda: made(BonusDQN, spaces.Box(0, 255, (36, 40, 3), np.uint8), policy="CnnPolicy"),
         DQN,
@@ -164,6 +177,13 @@ def test_a_zip_samples_as_the_agent_does_and_holds_no_bonus(tmp_path):
     np.testing.assert_allclose(*draws, atol=1e-5)
     data = json.loads(zipfile.ZipFile(path).read("data"))
     assert not [name for name in data if "bonus" in name or "explorer" in name]
+
+
+def test_a_zip_brings_our_activation_with_it(tmp_path):
+    model = made(BonusSAC, actions=FORCES, policy_kwargs={"net_arch": [16], "activation_fn": LayerNormReLU})
+    SAC.load(export(model, tmp_path / "agent.zip")).save(tmp_path / "again.zip")
+    activation = type(SAC.load(tmp_path / "again.zip").actor.latent_pi[-1])
+    assert (activation.__module__, activation.__name__) == ("exported_policy", "LayerNormReLU")
 
 
 def test_exporting_meanwhile_leaves_the_training_as_it_was(tmp_path):

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from threadpoolctl import ThreadpoolController, threadpool_limits
 from torch import nn
 
-from sb3_explore import GridExtractor
+from sb3_explore import GridExtractor, LayerNormReLU
 from sb3_explore.networks import AutogradNetwork, Backends, FlatNetwork, Mlp, choose_network
 from sb3_explore.networks.flat import can_stack, one_blas_thread
 from tests.toys import weights
@@ -29,7 +29,7 @@ def chooser():
 
 def every_layer():
     th.manual_seed(0)
-    hidden = [nn.LayerNorm(4), nn.ReLU(), nn.Tanh(), nn.LeakyReLU(0.1), nn.ELU()]
+    hidden = [nn.LayerNorm(4), nn.ReLU(), LayerNormReLU(), nn.Tanh(), nn.LeakyReLU(0.1), nn.ELU()]
     return nn.Sequential(nn.Linear(2, 4), *(part for layer in hidden for part in (layer, nn.Linear(4, 4))))
 
 

@@ -4,6 +4,7 @@ import inspect
 import io
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch as th
@@ -21,6 +22,7 @@ from sb3_explore.experiments.exporting.observations import Normalize, Preprocess
 from sb3_explore.experiments.settings.tables import without
 from sb3_explore.features.spaces import parts
 from sb3_explore.lookup import named_keywords
+from sb3_explore.networks import activations
 
 # The other settings are for training, and may be objects of ours or of the user's.
 _KEPT = ("gamma", "use_sde", "sde_sample_freq", "exploration_rate", "target_entropy", "buffer_size", "num_timesteps")
@@ -34,15 +36,15 @@ def stock_class(instance: object) -> Any:
     return next(filter(_is_stock, type(instance).__mro__))
 
 
-class _PolicyFromSource:
-    """Unpickles as ``standalone.exported_policy(stock)``. cloudpickle would store bytecode, which fits one Python."""
+class _FromSource:
+    """Unpickles as an expression on a module's names. cloudpickle would store bytecode, which fits one Python."""
 
-    def __init__(self, stock: type) -> None:
-        self._stock = stock
+    def __init__(self, module: ModuleType, expression: str, **names: Any) -> None:
+        self._expression = expression
+        self._names = {"__name__": "exported_policy", "source": inspect.getsource(module), **names}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        names = {"__name__": "exported_policy", "source": inspect.getsource(standalone), "stock": self._stock}
-        return eval, ("exec(source) or exported_policy(stock)", names)
+        return eval, (f"exec(source) or {self._expression}", self._names)
 
 
 class _Front(nn.Module):
@@ -84,7 +86,9 @@ def write_zip(model: BaseAlgorithm, graph: GreedyGraph, inputs: Inputs, path: Pa
     stock = _new_model(algorithm, standalone.exported_policy(base) if is_extended else base, kwargs, space, model)
     stock.policy.load_state_dict({name: weights[name] for name in stock.policy.state_dict()})
     if is_extended:
-        stock.policy_class = _PolicyFromSource(base)
+        stock.policy_class = _FromSource(standalone, "exported_policy(stock)", stock=base)
+    if kwargs.get("activation_fn") is activations.LayerNormReLU:
+        stock.policy_kwargs["activation_fn"] = _FromSource(activations, "LayerNormReLU")
     with path.open("wb") as file:
         stock.save(file)
     with path.open("rb") as file:
