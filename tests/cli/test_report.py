@@ -92,10 +92,11 @@ RISING, LEVEL = [(0, 0), (750, 50), (1000, 80)], [(0, 0), (750, 80), (1000, 80)]
         ([-5] * 199 + [-4], LEVEL, {}, ["first return above -5.00 came in episode 200"]),
         ([-1, 0] * 100, LEVEL, {"info_keywords": ["cost"]}, ["more than 0.00", "'cost', so that is not logged"]),
         ([1] * 200, [], {"target_success": 1}, ["had is_success or success"]),
+        (5 + NOISE, LEVEL, {"algorithm": "DQN"}, ["untrained, since learning_starts is 1,000", "--timesteps 3000"]),
     ],
 )
 def test_the_lines_follow_what_was_measured(tmp_path, returns, coverage, given, said):
-    settings = Settings.resolve(given, env=Lock, algorithm="PPO", timesteps=1000)
+    settings = Settings.resolve({"algorithm": "PPO"} | given, env=Lock, timesteps=1000)
     board = make_board(settings.to_table())
     for number, value in enumerate(returns, start=1):
         board.add(value, 5, 5 * number)

@@ -45,6 +45,9 @@ def _explain(
         step = advice.limit_episodes() if steps >= _LONG_EPISODE else advice.train_longer()
         return [f"No episode ended in {steps:,} steps of each environment.", of_coverage, step]
     has_reward, of_reward = first_reward(board)
+    if timesteps <= (warm_up := advice.settings.algorithm_kwargs.get("learning_starts", 0)):
+        untrained = f"The agent is untrained, since learning_starts is {warm_up:,} steps."
+        return [of_reward, untrained, advice.train_longer()]
     learning, of_learning = learning_trend(board, timesteps)
     better, rate = better_episode(board, timesteps), board.success_rate
     has_target = board.target_score is not None
