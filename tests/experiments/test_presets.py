@@ -4,7 +4,7 @@ import pytest
 import torch as th
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
-from sb3_explore import RND, CountBonus, GridExtractor, LayerNormReLU, UsageError, from_preset
+from sb3_explore import RND, CountBonus, GridExtractor, UsageError, from_preset
 from sb3_explore.experiments import Settings, train
 from sb3_explore.experiments.environments import make_envs
 from sb3_explore.experiments.runs.build import torch_threads
@@ -179,13 +179,3 @@ def test_the_general_preset_goes_by_no_name_and_gives_way_to_the_user():
     scaled = {"features_extractor_class": "sb3_explore.ScaledExtractor"}
     assert not from_preset(env="CartPole-v1", bonus_coef=0.1, policy_kwargs=scaled).normalize_reward
     assert Settings.resolve(env="CartPole-v1", preset=False).algorithm_kwargs == {}
-
-
-def test_sac_normalises_its_layers_on_many_inputs_unless_the_task_has_goals():
-    stacked = {"env": "Pendulum-v1", "frame_stack": 2}
-    tasks = stacked, {"env": "Pendulum-v1"}, {"env": "sb3_explore/Reach-v0"}
-    models = [from_preset("SAC", **task) for task in tasks]
-    assert [model.policy.activation_fn for model in models] == [LayerNormReLU, th.nn.ReLU, th.nn.ReLU]
-    assert [model.critic.optimizer.defaults["weight_decay"] for model in models] == [0.01, 0, 0]
-    own = from_preset("SAC", **stacked, policy_kwargs={"optimizer_class": th.optim.Adam})
-    assert (own.policy.activation_fn, own.critic.optimizer.defaults["weight_decay"]) == (LayerNormReLU, 0)

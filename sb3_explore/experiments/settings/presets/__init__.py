@@ -39,7 +39,7 @@ from sb3_explore.lookup import is_import_path
 
 GENERAL = "general"
 
-_OF_SOME_TASKS = ("continuous", "many_actions", "many_inputs", "many_inputs_no_goals", "recurrent", "grid", "goals")
+_OF_SOME_TASKS = ("continuous", "many_actions", "many_inputs", "recurrent", "grid", "goals")
 _FEW_ACTIONS, _FEW_INPUTS = 2, 5
 # Of a task with goals. Other lengths count as the nearer of these.
 _SHORTEST_EPISODE, _LONGEST_EPISODE = 50, 1000
@@ -134,8 +134,6 @@ def _general_preset(algorithm: str, exploration: str | None, task: Task, given: 
             preset = merge(preset, own.get("many_actions", {}))
         if spaces.flatdim(space) > _FEW_INPUTS:
             preset = merge(preset, own.get("many_inputs", {}))
-            if not task.has_goals:
-                preset = merge(preset, own.get("many_inputs_no_goals", {}))
         if algorithm == "SAC":  # half of SB3's, as in SimBa, so that the noise lasts longer
             preset["target_entropy"] = -spaces.flatdim(task.actions) / 2
     if task.has_goals and not traits.on_policy and given.keys().isdisjoint(_OF_SAMPLING):
@@ -213,10 +211,6 @@ def _giving_way(preset: Table, algorithm: str, given: Table) -> Table:
     has_own_buffer = given.get("optimize_memory_usage") or not is_none(given.get("replay_buffer_class"))
     if has_own_buffer and not ALGORITHMS[algorithm].on_policy:
         preset = without(preset, ["n_steps"])
-    keywords = given.get("policy_kwargs")
-    if "policy_kwargs" in preset and isinstance(keywords, dict) and "optimizer_class" in keywords:
-        # Weight decay means something else to another optimiser.
-        preset = preset | {"policy_kwargs": without(preset["policy_kwargs"], ["optimizer_kwargs"])}
     train_freq = given.get("train_freq")
     if isinstance(train_freq, list | tuple) and any(is_word(unit, "episode") for unit in train_freq):
         preset = without(preset, ["n_envs"]) | {"gradient_steps": -1}  # one for each step of the episodes
