@@ -48,6 +48,11 @@ class MaskLayout:
             )
         return masks
 
+    def draw(self, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return one of the actions that a mask allows, each with the same chance."""
+        choices = [rng.choice(np.flatnonzero(entry)) for entry in np.split(mask, self._starts[1:])]
+        return np.reshape(choices, self._space.shape or ()) + getattr(self._space, "start", 0)
+
     def _wrong_shape(self, rows: int, found: str) -> UsageError:
         return UsageError(
             f"action_masks must have {self._width} entries for {self._space} in each environment, "

@@ -157,6 +157,7 @@ def test_tuning_takes_an_instance(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:Playing .* at random failed")  # the warehouse refuses a forbidden move
 def test_a_file_and_a_lambda_reach_worker_processes(my_env):
     tasks = [f"{my_env}:Warehouse", lambda limit: Warehouse(limit=limit + 1)]
     comparison = compare(TINY, env=tasks, env_kwargs={"limit": 3}, seeds=1, workers=2, evaluate=1, out="all")

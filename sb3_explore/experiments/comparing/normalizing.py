@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_explore.experience.masks import MaskLayout, MaskReader
 from sb3_explore.experiments.comparing.plan import Experiment
 from sb3_explore.experiments.comparing.results import Entry
 from sb3_explore.experiments.output import warning_on_failure
@@ -60,10 +61,12 @@ def _random_return(settings: Settings) -> float:
         venv.seed(0)
         venv.action_space.seed(0)
         venv.reset()
-        steps = 0
+        steps, reader, space = 0, MaskReader(venv), venv.action_space
         while len(returns) < _RANDOM_EPISODES and steps < _RANDOM_STEPS:
             raise_if_stop_requested()
-            *_, (info,) = venv.step(np.array([venv.action_space.sample()]))
+            masks = reader.read()
+            action = space.sample() if masks is None else MaskLayout(space).draw(masks[0], space.np_random)
+            *_, (info,) = venv.step(np.array([action]))
             if "episode" in info:
                 returns.append(info["episode"]["r"])
                 steps += info["episode"]["l"]
