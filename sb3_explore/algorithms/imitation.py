@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 from statistics import fmean, median
 
 import numpy as np
@@ -90,6 +91,11 @@ class BetterEpisodes:
         episodes = [episode for episode in self._episodes if not only_fresh or episode.is_fresh(to_beat)]
         if only_fresh and not (turns.has_found or any(episode.turn.total_reward > to_beat for episode in episodes)):
             return []
+        if only_fresh and not seldom_gains(turns.latest):
+            # Among many noisy episodes some always look like finds, and would hold the agent at the explorer's level.
+            luck = min(nlargest(2, (total_reward for _, total_reward in turns.history)))
+            if all(episode.turn.total_reward <= luck for episode in episodes):
+                return []
         for episode in episodes:
             episode.uses += 1
         return episodes
