@@ -93,7 +93,7 @@ class BetterEpisodes:
             return []
         if only_fresh and not seldom_gains(turns.latest):
             # Among many noisy episodes some always look like finds, and would hold the agent at the explorer's level.
-            luck = min(nlargest(2, (total_reward for _, total_reward in turns.history)))
+            luck = min(nlargest(2, (total_reward for _, total_reward in turns.history)), default=-math.inf)
             if all(episode.turn.total_reward <= luck for episode in episodes):
                 return []
         for episode in episodes:

@@ -196,6 +196,17 @@ def test_an_explorers_episode_is_pieced_together_and_used_up(total_reward, has_f
     assert used == [[6, 7, 14]] * uses
 
 
+@pytest.mark.parametrize(
+    ("earlier", "latest", "is_used"),
+    [([12, 12], [*range(6)] * 3, False), ([12], [*range(6)] * 3, True), ([12, 12], [0] * 18, True)],
+    ids=["the agent has had such luck", "only once", "the reward is rare"],
+)
+def test_the_agent_does_not_imitate_luck_that_it_has_had_itself(earlier, latest, is_used):
+    episodes, turns = BetterEpisodes(), Turns(latest=latest, history=list(enumerate(earlier + latest)), learns_until=1)
+    episodes.add_rollout(rollout(0), 2, [(1, Turn(1, True, 11))], latest)
+    assert bool(episodes.use(turns, only_fresh=True)) == is_used
+
+
 def test_the_agent_imitates_with_its_own_memory_and_a_lost_life_is_an_end():
     model = tiny(DualCriticPPO, policy="MlpGruPolicy", policy_kwargs={"gru_hidden_size": 3})
     observations, episodes = np.random.default_rng(0).uniform(-1, 1, (7, 2)).astype(np.float32), BetterEpisodes()
