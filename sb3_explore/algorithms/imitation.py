@@ -91,7 +91,7 @@ class BetterEpisodes:
         episodes = [episode for episode in self._episodes if not only_fresh or episode.is_fresh(to_beat)]
         if only_fresh and not (turns.has_found or any(episode.turn.total_reward > to_beat for episode in episodes)):
             return []
-        if only_fresh and not seldom_gains(turns.latest):
+        if only_fresh and _is_often_lucky(turns.latest):
             # Among many noisy episodes some always look like finds, and would hold the agent at the explorer's level.
             luck = min(nlargest(2, (total_reward for _, total_reward in turns.history)), default=-math.inf)
             if all(episode.turn.total_reward <= luck for episode in episodes):
@@ -105,6 +105,11 @@ def seldom_gains(latest: Sequence[float]) -> bool:
     """Tell whether most of the agent's latest episodes tie for the lowest return, as they do under a rare reward."""
     recent = latest[-RECENT_EPISODES:]
     return not recent or median(recent) == min(recent)
+
+
+def _is_often_lucky(latest: Sequence[float]) -> bool:
+    """Tell whether the agent's returns have a long upper tail. A long lower one shows starts it has yet to learn."""
+    return not seldom_gains(latest) and fmean(latest) > median(latest)
 
 
 def teaches_nothing(rows: Rows, latest: Sequence[float]) -> bool:

@@ -198,8 +198,13 @@ def test_an_explorers_episode_is_pieced_together_and_used_up(total_reward, has_f
 
 @pytest.mark.parametrize(
     ("earlier", "latest", "is_used"),
-    [([12, 12], [*range(6)] * 3, False), ([12], [*range(6)] * 3, True), ([12, 12], [0] * 18, True)],
-    ids=["the agent has had such luck", "only once", "the reward is rare"],
+    [
+        ([12, 12], [0, 1, 5] * 6, False),
+        ([12], [0, 1, 5] * 6, True),
+        ([12, 12], [0, 0, 5] * 6, True),
+        ([12, 12], [0, 4, 5] * 6, True),
+    ],
+    ids=["the agent has had such luck", "only once", "the reward is rare", "it fails from some starts"],
 )
 def test_the_agent_does_not_imitate_luck_that_it_has_had_itself(earlier, latest, is_used):
     episodes, turns = BetterEpisodes(), Turns(latest=latest, history=list(enumerate(earlier + latest)), learns_until=1)
