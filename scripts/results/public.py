@@ -49,7 +49,7 @@ def row(name: str, env: str) -> dict[str, str]:
         "learner": runs[0].config["algorithm"],
         "steps": f"{runs[0].config['timesteps'] // 1000:,}k",
         "threshold": number(threshold(runs[0])),
-        **({"no bonus": cell(control)} if name in FAMILIES else {}),
+        **({"no bonus": cell(control)} if control else {}),
         "default": cell(runs),
         "minutes": f"{median(run.figures['seconds'] for run in runs) / 60:.1f}",
         **({"published": PUBLISHED.get(short_name(env), "")} if name in FAMILIES else {}),
@@ -62,4 +62,8 @@ def of_tasks(names: tuple[str, ...]) -> str:
 
 
 def tables() -> dict[str, str]:
-    return {"public tasks": of_tasks(FAMILIES), "public held out": of_tasks(HELD_OUT)}
+    return {
+        "public tasks": of_tasks(FAMILIES),
+        "public held out": of_tasks(HELD_OUT),
+        "public noisy": of_tasks(("noisy",)),
+    }
