@@ -49,7 +49,7 @@ def row(name: str, env: str) -> dict[str, str]:
         "learner": runs[0].config["algorithm"],
         "steps": f"{runs[0].config['timesteps'] // 1000:,}k",
         "threshold": number(threshold(runs[0])),
-        **({"no bonus": cell(control)} if control else {}),
+        **({"no bonus": cell(control)} if f"{name}_none" in PLAN else {}),
         "default": cell(runs),
         "minutes": f"{median(run.figures['seconds'] for run in runs) / 60:.1f}",
         **({"published": PUBLISHED.get(short_name(env), "")} if name in FAMILIES else {}),

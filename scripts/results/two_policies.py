@@ -47,7 +47,8 @@ def beside(control: str, heading: str, is_dense: bool) -> str:
 
 
 def in_pieces() -> str:
-    measured = [(algorithm, task) for algorithm, task, arm in steps() if arm == "tenfold"]
+    planned = [(algorithm, task) for algorithm, tasks in PLAN["algorithms"].items() for task in tasks]
+    measured = [key for key in planned if (*key, "tenfold") in steps()]
     rows = [[", ".join(key), *(cell(steps()[(*key, arm)]) for arm in ("default", *PIECES))] for key in measured]
     return table(["", "one call", *PIECES.values()], rows)
 
