@@ -133,8 +133,6 @@ def tune(
         with FileLock(lock_file):
             remove_drafts(folder)
             write_table(folder / "study.toml", definition)
-            if not study.trials:
-                study.enqueue_trial(objective.starting_params, skip_if_exists=True)
 
         if workers > 1:
             list(map_in_processes(partial(_work, lock_file), [worker] * workers, workers, lambda *_: None))

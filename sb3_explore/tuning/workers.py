@@ -72,9 +72,7 @@ class Worker:
             others = study.get_trials(deepcopy=False, states=[*FINISHED, TrialState.RUNNING])
             if sum(other.state in FINISHED or other.number < trial.number for other in others) >= self.trials:
                 raise _SurplusTrial
-            # With one seed for the sampler, each worker and each resumed study would propose the same trials again.
-            seed = derive_seed(self.objective.base.seed, stream=trial.number)
-            study.sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True)
+            study.sampler = self._sampler(trial.number)
             try:
                 return self.objective(trial)
             except KeyboardInterrupt:
@@ -84,6 +82,17 @@ class Worker:
         # This worker may have been taken for dead, after a laptop's sleep, and its trial handed to another.
         with suppress(optuna.exceptions.UpdateFinishedTrialError):
             study.optimize(objective, n_trials=1, catch=[_SurplusTrial], callbacks=[self._announce])
+
+    def _sampler(self, number: int) -> optuna.samplers.BaseSampler:
+        # With one seed for the sampler, each worker and each resumed study would propose the same trials again.
+        seed = derive_seed(self.objective.base.seed, stream=number)
+        sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True)
+        if number > 0:
+            return sampler
+        # The first trial has the given settings. Two machines that start together would both put them in the queue.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            return optuna.samplers.PartialFixedSampler(self.objective.starting_params, sampler)
 
     def _announce(self, study: optuna.Study, trial: FrozenTrial) -> None:
         if self.verbose and trial.state in FINISHED:

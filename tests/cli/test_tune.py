@@ -63,6 +63,15 @@ def test_a_study_names_a_winner_and_resumes_without_losing_or_repeating(cli):
         assert sum(bool(row["finalist_costs"]) for row in csv.DictReader(file)) == 2
 
 
+def test_only_the_first_trial_takes_the_given_settings_and_none_waits_in_the_queue(cli, monkeypatch):
+    # Optuna cannot keep two machines that start together from both queueing the same trial.
+    monkeypatch.delattr(optuna.Study, "enqueue_trial")
+    flags = ("--set", "learning_rate=0.00123", "search.learning_rate={low=1e-4, high=1e-2}")
+
+    assert cli(*TUNE, "--trials", 2, "--finalists", 1, *flags)[0] == 0
+    assert [trial.params["learning_rate"] == 0.00123 for trial in trials()] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("target", "words", "cost", "reached"),
     [
