@@ -36,6 +36,7 @@ _VALUES_AT_ONCE = 2**17
 _ROWS_AT_ONCE = 2048
 _FEW_CHANNELS = 32
 _FIRST_BATCH = 64
+_MOST_KNOWN_VALUES = 2**16
 # The statistics wait for this many, since a small batch costs them as much as a large one.
 _VALUES_PENDING = 2**12
 _SLOT_MASK = np.array(2**SLOT_BITS - 1)
@@ -90,6 +91,11 @@ class Tiles:
         # NumPy adds arrays of one shape several times as fast as it broadcasts a short row.
         first_slots = np.arange(len(DIRECTIONS)) << SLOT_BITS
         self._repeated = [np.tile(row, (self._rows_at_once, 1)) for row in (centre, self._offsets, first_slots)]
+        # A category's values recur, and looking one up is far quicker than projecting its one-hot row.
+        part, *others = self._selection.spaces.values()
+        self._known_slots: np.ndarray | None = None
+        if isinstance(part, spaces.Discrete) and not others and part.n <= _MOST_KNOWN_VALUES:
+            self._known_slots, self._first_value = np.full((part.n, len(DIRECTIONS)), -1), part.start
 
     def _in_parts(self, observations: Observations) -> Iterable[np.ndarray]:
         """Give the channels of some rows at a time, so that a rollout of pictures is never held as floats."""
@@ -106,6 +112,15 @@ class Tiles:
 
     def __call__(self, observations: Observations) -> np.ndarray:
         """Return [rows, tilings]. No two tilings share a slot."""
+        if self._known_slots is None:
+            return self._find_slots(observations)
+        values = self._selection(observations)[0].astype(np.intp).ravel() - self._first_value
+        slots = self._known_slots.take(values, axis=0)
+        if len(new := (slots[:, 0] < 0).nonzero()[0]):
+            slots[new] = self._known_slots[values[new]] = self._find_slots(take(observations, new))
+        return slots
+
+    def _find_slots(self, observations: Observations) -> np.ndarray:
         parts = list(map(self._slots, self._in_parts(observations)))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 

@@ -28,6 +28,17 @@ def test_a_return_within_the_episode_gets_the_floor():
     assert_allclose(bonus.score(episode(bonus, [0, 1, 2, 1, 0, 3])), [1, 1, 0.1, 0.1, 1], rtol=1e-6)
 
 
+def test_a_category_that_is_looked_up_scores_as_one_that_is_projected_while_the_grid_changes():
+    looked_up = ready(TileCount(seed=1), spaces.Discrete(300, start=-5))
+    projected = ready(TileCount(seed=1), spaces.MultiDiscrete([300], start=[-5]))
+    every, rng = np.arange(-5, 295), np.random.default_rng(0)
+    for highest in (0, 10, 100, 295, 295):
+        visits = rng.integers(-5, highest, 1024)
+        looked_up.update(steps(visits))
+        projected.update(steps(visits[:, None]))
+        assert_allclose(looked_up.score(steps(every)), projected.score(steps(every[:, None])))
+
+
 def contrast(disguise, space):
     """Return the scores of the circle's centre and of the circle itself, after a walk round it."""
     bonus, path = ready(TileCount(), space), disguise(walk())
