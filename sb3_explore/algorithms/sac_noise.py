@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch as th
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_explore.core import Observations
@@ -14,7 +15,7 @@ from sb3_explore.features.spaces import rows_at_once
 _TIME_SCALES = np.array([0.5, 2, 8, 32, 128])[:, None, None]
 _KEPT = np.exp(-1 / _TIME_SCALES)
 _RENEWED = np.sqrt(1 - _KEPT**2)
-# In deviations of the channel that changes most quickly.
+# In deviations of the median channel. The quickest is often a velocity, which shakes while the body stays put.
 _MOVE_FOR_EACH_DRAW = 0.7
 _LONGEST_AUTOMATIC_REPEAT = 4
 
@@ -50,17 +51,17 @@ class CollectingNoise:
 def automatic_repeat(buffer: ReplayBuffer) -> int:
     """Return in how many of replay's steps the observation changes noticeably, or 1 if the reward is dense.
 
-    A dense reward tells each step's effect apart, and longer windows would only blur that.
+    A dense reward tells each step's effect apart, and longer windows would only blur that. So do HER's rewards.
     """
     indices = np.arange(min(buffer.size() * buffer.n_envs, rows_at_once(buffer.observation_space)))
     rewards = buffer.rewards.take(indices)
-    if np.mean(rewards == np.median(rewards)) < 0.5:
+    if isinstance(buffer, HerReplayBuffer) or np.mean(rewards == np.median(rewards)) < 0.5:
         return 1
     before = _channels(gather_observations(buffer.observations, indices, buffer.observation_space))
     moves = np.sqrt(np.square(_channels(next_observations(buffer, indices)) - before).mean(axis=0))
     if not moves.any():
         return 1
-    steps = _MOVE_FOR_EACH_DRAW * np.min(before.std(axis=0)[moves > 0] / moves[moves > 0])
+    steps = _MOVE_FOR_EACH_DRAW * np.median(before.std(axis=0)[moves > 0] / moves[moves > 0])
     return max(round(min(steps, _LONGEST_AUTOMATIC_REPEAT)), 1)
 
 

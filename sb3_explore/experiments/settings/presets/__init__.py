@@ -130,10 +130,10 @@ def _general_preset(algorithm: str, exploration: str | None, task: Task, given: 
     preset = merge(tables["all"], without(own, _OF_SOME_TASKS))
     if isinstance(task.actions, spaces.Box):
         preset = merge(preset, own.get("continuous", {}))
-        if spaces.flatdim(space) > _FEW_INPUTS:
-            preset = merge(preset, own.get("many_inputs", {}))
         if spaces.flatdim(task.actions) > _FEW_ACTIONS:
             preset = merge(preset, own.get("many_actions", {}))
+        if spaces.flatdim(space) > _FEW_INPUTS:
+            preset = merge(preset, own.get("many_inputs", {}))
         if algorithm == "SAC":  # half of SB3's, as in SimBa, so that the noise lasts longer
             preset["target_entropy"] = -spaces.flatdim(task.actions) / 2
     if task.has_goals and not traits.on_policy and given.keys().isdisjoint(_OF_SAMPLING):
