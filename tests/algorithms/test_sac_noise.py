@@ -56,16 +56,16 @@ def test_the_explorers_noise_is_pink_and_the_agents_is_white():
 
 
 class Drift(gym.Env):
-    """A place that keeps the share ``kept`` of its value at each step."""
+    """Three numbers, each of which keeps its share in ``kept`` of its value at each step."""
 
-    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (1,)), gym.spaces.Box(-1, 1, (1,))
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (3,)), gym.spaces.Box(-1, 1, (1,))
 
     def __init__(self, kept, is_dense):
-        self._kept, self._is_dense = kept, is_dense
+        self._kept, self._is_dense = np.float32(kept), is_dense
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self._place = np.zeros(1, np.float32)
+        self._place = np.zeros(3, np.float32)
         return self._place, {}
 
     def step(self, action):
@@ -73,7 +73,9 @@ class Drift(gym.Env):
         return self._place, float(self._place[0]) * self._is_dense, False, False, {}
 
 
-@pytest.mark.parametrize(("kept", "is_dense", "repeat"), [(0, False, 1), (1, False, 4), (1, True, 1)])
+@pytest.mark.parametrize(
+    ("kept", "is_dense", "repeat"), [([0, 0, 1], False, 1), ([0, 1, 1], False, 4), ([1, 1, 1], True, 1)]
+)
 def test_noise_is_held_only_on_a_slow_task_with_a_rare_reward(kept, is_dense, repeat, tmp_path):
     model = tiny(BonusSAC, Drift(kept, is_dense), noise_repeat="auto", learning_starts=1000, buffer_size=2000)
     model.learn(1008).save(tmp_path / "model")
