@@ -24,11 +24,13 @@ from sb3_explore.algorithms.explorer import log_key
 from sb3_explore.algorithms.masking import WithMasks, masked, redraw_forbidden, unmasked_predict
 from sb3_explore.algorithms.off_policy import BonusOffPolicy, ScoredSample
 from sb3_explore.algorithms.policies import DQNCnnPolicy, DQNMlpPolicy, DQNMultiInputPolicy
+from sb3_explore.algorithms.repeating import check_repeat
 from sb3_explore.attach.reward import BonusCoef
 from sb3_explore.bonuses.names import BonusLike
 from sb3_explore.errors import UsageError, check_bool, check_integer, check_number, choose
 from sb3_explore.experience.replay import is_stock_buffer
 from sb3_explore.experience.sampler import cut_rows
+from sb3_explore.experience.windows import longest_draw
 from sb3_explore.formulas.masks import allowed_values
 from sb3_explore.networks import FlatNetwork, Network
 from sb3_explore.networks.modules import copy_batch_norm_stats, polyak_average
@@ -61,6 +63,8 @@ class BonusDQN(WithMasks, BonusOffPolicy, DQN):
     :param prior_scale: how far those guesses differ for an action that was never tried, in the units of Q
     :param n_indices: how many guesses to take the highest of; more is more optimistic
     :param distinct_replay: sample each state and action equally often, by its latest step. For deterministic tasks.
+    :param action_repeat: while collecting, keep each action for so many steps, and learn what that is worth.
+        ``"auto"`` does so under a rare reward, by how slowly the observations change. ``n_steps`` then counts choices.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -70,6 +74,7 @@ class BonusDQN(WithMasks, BonusOffPolicy, DQN):
     }
     #: Under deep exploration, the random indices that each environment follows in its running episode.
     episode_indices: np.ndarray | None = None
+    _longest_repeat = 8
 
     def __init__(
         self,
@@ -88,12 +93,13 @@ class BonusDQN(WithMasks, BonusOffPolicy, DQN):
         prior_scale: float = 0.3,
         n_indices: int = 8,
         distinct_replay: bool = False,
+        action_repeat: int | str = 1,
         **kwargs: Any,
     ) -> None:
         self._set_bonus(bonus, bonus_coef, reward_coef, bonus_kwargs, normalize_reward)
         self.loss, self.double_q, self.target_update_unit = loss, double_q, target_update_unit
         self.deep_exploration, self.prior_scale, self.n_indices = deep_exploration, prior_scale, n_indices
-        self.distinct_replay = distinct_replay
+        self.distinct_replay, self.action_repeat = distinct_replay, action_repeat
         if deep_exploration:
             kwargs.setdefault("exploration_initial_eps", kwargs.setdefault("exploration_final_eps", 0.0))
         super().__init__(policy, env, *args, **kwargs)
@@ -103,6 +109,7 @@ class BonusDQN(WithMasks, BonusOffPolicy, DQN):
         self.target_update_unit = choose("target_update_unit", self.target_update_unit, ("step", "gradient_step"))
         if self.target_update_unit == "gradient_step":
             self.target_update_interval = check_integer("target_update_interval", self.target_update_interval)
+        self.action_repeat = check_repeat("action_repeat", self.action_repeat)
         if getattr(self.action_space, "start", 0):
             raise UsageError(f"SB3 numbers actions from 0, so it cannot act in {self.action_space}. Add a wrapper.")
         super()._setup_model()
@@ -143,19 +150,35 @@ class BonusDQN(WithMasks, BonusOffPolicy, DQN):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        masks, is_warming_up = self._last_masks, self.num_timesteps < learning_starts
-        if not is_warming_up and unmasked_predict(self) is DQN.predict:
-            actions = self._epsilon_greedy_actions(n_envs)
-        elif is_warming_up:
-            actions = super()._sample_action(learning_starts, action_noise, n_envs)[0]
-        else:  # a user's own predict speaks for the agent alone
-            predict: Any = self.predict if masks is None else partial(self.predict, action_masks=masks)
-            actions = self._by_player(
-                lambda explores: self._epsilon_greedy_actions(n_envs) if explores else predict(self._last_obs)[0]
-            )
-        if masks is not None:
-            redraw_forbidden(actions, masks, self.action_space.np_random)
+        # Replay that once held repeats must note every step's.
+        if self.action_repeat == 1 and longest_draw(self.replay_buffer) == 1:
+            actions = self._choose_actions(learning_starts, n_envs)
+        else:
+            actions = self._repeated_actions(learning_starts, n_envs)
+        if self._last_masks is not None:
+            redraw_forbidden(actions, self._last_masks, self.action_space.np_random)
         return actions, actions
+
+    def _repeated_actions(self, learning_starts: int, n_envs: int) -> np.ndarray:
+        draws = self._draws
+        if self._last_masks is not None and len(draws.latest):  # an action is kept only while it is allowed
+            draws.repeats *= self._last_masks[np.arange(n_envs), draws.latest]
+        if draws.are_due:
+            draws.renew(self._choose_actions(learning_starts, n_envs))
+        self._advance_draws(1 if self.num_timesteps < learning_starts else self.action_repeat)
+        return draws.latest.copy()
+
+    def _choose_actions(self, learning_starts: int, n_envs: int) -> np.ndarray:
+        if self.num_timesteps < learning_starts:
+            return super()._sample_action(learning_starts, None, n_envs)[0]
+        if unmasked_predict(self) is DQN.predict:
+            return self._epsilon_greedy_actions(n_envs)
+        # A user's own predict speaks for the agent alone.
+        masks = self._last_masks
+        predict: Any = self.predict if masks is None else partial(self.predict, action_masks=masks)
+        return self._by_player(
+            lambda explores: self._epsilon_greedy_actions(n_envs) if explores else predict(self._last_obs)[0]
+        )
 
     def _epsilon_greedy_actions(self, n_envs: int) -> np.ndarray:
         """Toss a coin for each environment, where SB3 tosses one for all."""
@@ -206,6 +229,7 @@ class BonusDQN(WithMasks, BonusOffPolicy, DQN):
         return allowed_values(values, self._last_masks).argmax(1)
 
     def _end_episode(self, env: int) -> None:
+        super()._end_episode(env)
         if self.episode_indices is not None:
             self.episode_indices[env] = np.random.standard_normal(self.episode_indices.shape[1:])
 

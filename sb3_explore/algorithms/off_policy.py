@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_explore.algorithms.base import does_nothing, open_safely
 from sb3_explore.algorithms.explorer import WithExplorer
+from sb3_explore.algorithms.repeating import Draws, automatic_repeat
 from sb3_explore.attach.reward import Rewards, Weighting
 from sb3_explore.attach.scale import clipped, standard_deviation
 from sb3_explore.experience.columns import write_columns
@@ -25,7 +26,7 @@ from sb3_explore.experience.masks import keeps_masks, store_next_masks
 from sb3_explore.experience.recorder import observation_normalizer
 from sb3_explore.experience.replay import latest_observations, store_step, takes_plain_steps
 from sb3_explore.experience.sampler import Sample, Sampler
-from sb3_explore.experience.windows import end_windows
+from sb3_explore.experience.windows import end_windows, store_repeats
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="BonusOffPolicy")
 
@@ -52,6 +53,10 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
     replay_buffer: ReplayBuffer
     actor: Any
     distinct_replay = False
+    #: What a repeat of ``"auto"`` has come to, once there have been enough steps to tell.
+    measured_repeat: int | None = None
+    _longest_repeat: int
+    _draws: Any = None
     _sampler: Sampler | None = None
     #: The task's masks for ``_last_obs``.
     _last_masks: np.ndarray | None = None
@@ -82,11 +87,13 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
             vars(self.replay_buffer).update(n_steps=self.n_steps, gamma=self.gamma)
         self._measured_at = self._logged_at = -_STEPS_BETWEEN_LOOKS
         self.sampler.drop_batches()
+        if was_reset or self._draws is None:
+            self._draws = self._new_draws()
         observations = self._last_original_obs if observation_normalizer(self.env) else self._last_obs
         end_windows(self.replay_buffer, observations, was_reset)
 
     def _excluded_save_params(self) -> list[str]:
-        own = ["_sampler", "_last_masks", "_measured_at", "_logged_at", "_training_due"]
+        own = ["_draws", "_sampler", "_last_masks", "_measured_at", "_logged_at", "_training_due"]
         return [*super()._excluded_save_params(), *own]
 
     def learn(self: SelfOffPolicy, total_timesteps: int, *args: Any, **kwargs: Any) -> SelfOffPolicy:
@@ -179,8 +186,19 @@ class BonusOffPolicy(WithExplorer, OffPolicyAlgorithm):
         """Return what has a player's networks under SB3's names, such as ``q_net`` or ``actor``."""
         return self.explorer if explores else self
 
+    def _new_draws(self) -> Draws:
+        return Draws(self.n_envs)
+
+    def _advance_draws(self, repeat: int | str) -> None:
+        """Note in replay how old this step's draws are. Each lasts ``repeat`` steps, which may be ``"auto"``."""
+        if isinstance(repeat, str):
+            self.measured_repeat = self.measured_repeat or automatic_repeat(self.replay_buffer, self._longest_repeat)
+            repeat = self.measured_repeat or 1
+        store_repeats(self.replay_buffer, self._draws.repeats, repeat)
+        self._draws.advance(repeat)
+
     def _end_episode(self, env: int) -> None:
-        """For an algorithm that explores in one way for a whole episode."""
+        self._draws.repeats[env] = 0
 
     def _update_learning_rate(self, optimizers: Any) -> None:
         """Do what SB3 does, with one look at the schedule."""

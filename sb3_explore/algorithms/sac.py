@@ -19,7 +19,8 @@ from sb3_explore.algorithms.base import WithBonusCritic
 from sb3_explore.algorithms.explorer import log_key
 from sb3_explore.algorithms.off_policy import BonusOffPolicy, ScoredSample
 from sb3_explore.algorithms.policies import BonusQCritic
-from sb3_explore.algorithms.sac_noise import CollectingNoise, automatic_repeat
+from sb3_explore.algorithms.repeating import check_repeat
+from sb3_explore.algorithms.sac_noise import CollectingNoise
 from sb3_explore.algorithms.sac_update import (
     FlatCritics,
     FlatSACActor,
@@ -34,11 +35,7 @@ from sb3_explore.core.bonus import derive_seed
 from sb3_explore.errors import check_bool, check_integer
 from sb3_explore.experience import patches
 from sb3_explore.experience.sampler import cut_rows
-from sb3_explore.experience.windows import store_repeats
 from sb3_explore.networks.modules import copy_batch_norm_stats, own_random_stream, polyak_average
-
-_LONGEST_REPEAT = 100
-_LEAST_STEPS_TO_MEASURE = 256
 
 
 class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
@@ -63,10 +60,8 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
 
     policy: SACPolicy
     bonus_critic: BonusQCritic | None = None
-    #: What ``noise_repeat="auto"`` has come to, once there have been enough steps to tell.
-    measured_repeat: int | None = None
     _has_terminated = False
-    _noise: Any = None
+    _longest_repeat = 4
 
     def __init__(
         self,
@@ -89,8 +84,7 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
 
     def _setup_model(self) -> None:
         self.policy_delay = check_integer("policy_delay", self.policy_delay)
-        if self.noise_repeat != "auto":
-            self.noise_repeat = check_integer("noise_repeat", self.noise_repeat, high=_LONGEST_REPEAT)
+        self.noise_repeat = check_repeat("noise_repeat", self.noise_repeat)
         if self.clipped_double_q != "auto":
             check_bool("clipped_double_q", self.clipped_double_q)
         super()._setup_model()
@@ -109,16 +103,11 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
                 self.bonus_critic = BonusQCritic(self.policy)
         return self.bonus_critic
 
-    def _start_episodes(self, was_reset: bool) -> None:
-        super()._start_episodes(was_reset)
-        if was_reset or self._noise is None:
-            self._noise = CollectingNoise(self.n_envs, spaces.flatdim(self.action_space))
-
-    def _end_episode(self, env: int) -> None:
-        self._noise.repeats[env] = 0
+    def _new_draws(self) -> CollectingNoise:
+        return CollectingNoise(self.n_envs, spaces.flatdim(self.action_space))
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_noise", "_gradient_steps_taken"]
+        return [*super()._excluded_save_params(), "_gradient_steps_taken"]
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
@@ -126,24 +115,15 @@ class BonusSAC(BonusOffPolicy, WithBonusCritic, SAC):
         """Return actions in the task's units, and in [−1, 1] for replay."""
         space: Any = self.action_space
         is_warm_up = self.num_timesteps < learning_starts and not (self.use_sde and self.use_sde_at_warmup)
-        noise_repeat = 1 if is_warm_up or self.use_sde else self._steps_of_a_draw()
         if is_warm_up:
             scaled = self._scaled(np.array([space.sample() for _ in range(n_envs)]))
         else:
-            noise = None if self.use_sde else self._noise.draw(self._turns and self._turns.acting)
+            noise = None if self.use_sde else self._draws.draw(self._turns and self._turns.acting)
             scaled = self._by_player(partial(self._drawn_actions, noise))
-        store_repeats(self.replay_buffer, self._noise.repeats, noise_repeat)
-        self._noise.advance(noise_repeat)
+        self._advance_draws(1 if is_warm_up or self.use_sde else self.noise_repeat)
         if action_noise is not None:
             scaled = np.clip(scaled + action_noise(), -1, 1)
         return self.policy.unscale_action(scaled), scaled
-
-    def _steps_of_a_draw(self) -> int:
-        if not isinstance(self.noise_repeat, str):
-            return self.noise_repeat
-        if self.measured_repeat is None and self.replay_buffer.size() * self.n_envs >= _LEAST_STEPS_TO_MEASURE:
-            self.measured_repeat = automatic_repeat(self.replay_buffer)
-        return self.measured_repeat or 1
 
     def _drawn_actions(self, noise: np.ndarray | None, explores: bool) -> np.ndarray:
         policy = self._policy(explores)

@@ -1,4 +1,4 @@
-"""The runs of replay's steps that a sampled row sums over: those of ``n_steps`` draws of the policy's noise."""
+"""The runs of replay's steps that a sampled row sums over: those of ``n_steps`` draws of an action or its noise."""
 
 from typing import Any, NamedTuple
 
@@ -39,22 +39,27 @@ class Windows(NamedTuple):
         return self.indices.take(lengths.cumsum() - 1), lengths
 
 
+def longest_draw(buffer: ReplayBuffer) -> int:
+    """Return the most steps for which an action or its noise has been kept."""
+    return getattr(buffer, "noise_repeat", 1)
+
+
 def longest_window(buffer: ReplayBuffer) -> int:
-    return getattr(buffer, "n_steps", 1) * getattr(buffer, "noise_repeat", 1)
+    return getattr(buffer, "n_steps", 1) * longest_draw(buffer)
 
 
-def store_repeats(buffer: ReplayBuffer, repeats: np.ndarray, noise_repeat: int) -> None:
-    """Note, for the step that the buffer is about to store, how many steps before it have had the same noise.
+def store_repeats(buffer: ReplayBuffer, repeats: np.ndarray, repeat: int) -> None:
+    """Note, for the step that the buffer is about to store, how many steps before it have had the same draw.
 
     Stored files pin the column ``repeats`` and the attribute ``noise_repeat``.
     """
-    if (longest := max(noise_repeat, getattr(buffer, "noise_repeat", 1))) > 1:
+    if (longest := max(repeat, longest_draw(buffer))) > 1:
         vars(buffer)["noise_repeat"] = longest
         write_columns(buffer, buffer.pos, {"repeats": repeats})
 
 
 def where_drawn(buffer: ReplayBuffer, indices: np.ndarray) -> np.ndarray:
-    """Return the steps at which the noise of these steps was drawn, or the oldest that is left of them."""
+    """Return the steps at which these steps' draws were made, or the oldest that is left of them."""
     if (repeats := getattr(buffer, "repeats", None)) is None:
         return indices
     oldest = buffer.full * (buffer.pos + buffer.optimize_memory_usage)

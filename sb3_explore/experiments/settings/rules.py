@@ -215,6 +215,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("max_grad_norm", "target_kl", "exploration_fraction"), _positive),
     "ent_coef": _ent_coef,
     "noise_repeat": _auto_or(check_integer),
+    "action_repeat": _auto_or(check_integer),
     "clipped_double_q": _auto_or(check_bool),
     "action_noise": partial(check_number, low=0),
     "buffer_size": _count(high=100_000_000),
