@@ -103,6 +103,8 @@ def test_the_tables_say_what_the_stored_runs_do(monkeypatch):
 def test_the_stored_runs_are_those_of_the_plan_and_todays_presets(plan, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     add_settings(monkeypatch)  # which must make no difference
+    if plan.parent.name == "bsuite":
+        pytest.importorskip("bsuite")
     comparisons = list(importlib.import_module("results.plans").comparisons(plan.parent.name))
     if plan.parent.name == "first_try" and not ("Taxi-v4" in gym.registry and importlib.util.find_spec("Box2D")):
         pytest.skip("The suite needs Box2D, and this Gymnasium's versions of the tasks.")

@@ -155,8 +155,6 @@ class BonusDQN(WithMasks, BonusOffPolicy, DQN):
             actions = self._choose_actions(learning_starts, n_envs)
         else:
             actions = self._repeated_actions(learning_starts, n_envs)
-        if self._last_masks is not None:
-            redraw_forbidden(actions, self._last_masks, self.action_space.np_random)
         return actions, actions
 
     def _repeated_actions(self, learning_starts: int, n_envs: int) -> np.ndarray:
@@ -169,16 +167,19 @@ class BonusDQN(WithMasks, BonusOffPolicy, DQN):
         return draws.latest.copy()
 
     def _choose_actions(self, learning_starts: int, n_envs: int) -> np.ndarray:
-        if self.num_timesteps < learning_starts:
-            return super()._sample_action(learning_starts, None, n_envs)[0]
-        if unmasked_predict(self) is DQN.predict:
-            return self._epsilon_greedy_actions(n_envs)
-        # A user's own predict speaks for the agent alone.
         masks = self._last_masks
-        predict: Any = self.predict if masks is None else partial(self.predict, action_masks=masks)
-        return self._by_player(
-            lambda explores: self._epsilon_greedy_actions(n_envs) if explores else predict(self._last_obs)[0]
-        )
+        if self.num_timesteps < learning_starts:
+            actions = super()._sample_action(learning_starts, None, n_envs)[0]
+        elif unmasked_predict(self) is DQN.predict:
+            actions = self._epsilon_greedy_actions(n_envs)
+        else:  # a user's own predict speaks for the agent alone
+            predict: Any = self.predict if masks is None else partial(self.predict, action_masks=masks)
+            actions = self._by_player(
+                lambda explores: self._epsilon_greedy_actions(n_envs) if explores else predict(self._last_obs)[0]
+            )
+        if masks is not None:
+            redraw_forbidden(actions, masks, self.action_space.np_random)
+        return actions
 
     def _epsilon_greedy_actions(self, n_envs: int) -> np.ndarray:
         """Toss a coin for each environment, where SB3 tosses one for all."""

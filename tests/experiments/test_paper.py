@@ -107,7 +107,9 @@ def test_bsuites_tasks_are_the_suites_and_follow_their_seed():
     first, again, other = (swing_up.reset(seed=seed)[0].tolist() for seed in (1, 1, 2))
     assert first == again != other
     right = np.random.RandomState(42).binomial(1, 0.5, (10, 10)).diagonal()
+    assert (sea.reset()[0], *(sea.step(action)[0] for action in (*right[:2], 1 - right[2]))) == (0, 11, 22, 31)
     for actions, is_success in (1 - right, False), (right, True):
         sea.reset()
-        *_, (_, reward, is_over, _, info) = map(sea.step, actions)
+        *_, (last, reward, is_over, _, info) = map(sea.step, actions)
+        assert last == 100
         assert (is_over, info["is_success"], reward > 0.9) == (True, is_success, is_success)
