@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from results import (
-    bsuite,
     choosing,
     first_try,
     hard_tasks,
@@ -22,7 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def tables() -> dict[str, str]:
-    studies = first_try, two_policies, public, mountain_car, hard_tasks, bsuite, missions, choosing, pictures, regret
+    studies = first_try, two_policies, public, mountain_car, hard_tasks, missions, choosing, pictures, regret
     return {name: text for study in studies for name, text in study.tables().items()}
 
 

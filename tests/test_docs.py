@@ -118,6 +118,8 @@ def test_the_stored_runs_are_those_of_the_plan_and_todays_presets(plan, monkeypa
         comparisons = [each for each in comparisons if each.name == "dm_control"]
     planned_experiments = [experiment for each in comparisons for experiment in each.experiments()]
     stored_paths = {path for each in comparisons for path in each.results.iterdir()}
+    if plan.parent.name == "bsuite":  # which has not run all its tasks
+        planned_experiments = [experiment for experiment in planned_experiments if experiment.path.exists()]
     assert {experiment.path for experiment in planned_experiments} == stored_paths
     for experiment in planned_experiments:
         stored, planned = read_table(experiment.path / "settings.toml"), experiment.settings.to_table()

@@ -1,6 +1,5 @@
 """Score the stored runs with bsuite's own analysis: python studies/bsuite/score.py"""
 
-import csv
 import sys
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from bsuite.experiments.cartpole_swingup import analysis as swing_up
 from bsuite.experiments.deep_sea import analysis as deep_sea
 from bsuite.experiments.deep_sea_stochastic import analysis as stochastic_sea
 from bsuite.utils.wrappers import _logarithmic_logging
-from results.bsuite import SCORES, STUDY
 from results.plans import comparisons
 
 from sb3_explore.experiments.comparing.packing import PackedRun, unpack
@@ -34,14 +32,13 @@ def bsuite_log(run: PackedRun) -> pd.DataFrame:
 
 def main() -> None:
     pd.Series.append = lambda first, second: pd.concat([first, second])  # bsuite calls it, and pandas 2 dropped it
-    (comparison,) = comparisons(STUDY)
-    runs = [run for experiment in comparison.experiments() for run in unpack(experiment.path)]
-    rows = [["experiment", "tasks", "score"]]
+    (comparison,) = comparisons("bsuite")
+    paths = [experiment.path for experiment in comparison.experiments()]
+    runs = [run for path in paths if path.exists() for run in unpack(path)]
+    print(f"{len(runs)} of {len(paths)} tasks have been run.")
     for name, analysis in ANALYSES.items():
         logs = [bsuite_log(run) for run in runs if short_name(run.config["env"]).rstrip("0123456789") == name]
-        rows.append([name, len(logs), round(analysis.score(pd.concat(logs, ignore_index=True)), 4)])
-    with SCORES.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
+        print(f"{name}: {analysis.score(pd.concat(logs, ignore_index=True)):.3f} on {len(logs)} tasks")
 
 
 if __name__ == "__main__":
