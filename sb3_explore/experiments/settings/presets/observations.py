@@ -13,6 +13,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from sb3_explore.envs.borrowed import borrow
+from sb3_explore.errors import check_size
 from sb3_explore.experiments.settings.held import instance_in, is_vector
 from sb3_explore.experiments.settings.making import make_wrapped_env, readable, wrap_all
 from sb3_explore.experiments.settings.rules import RULES, check_table, env_parameters, under
@@ -84,6 +85,8 @@ def look_at_task(env: str, given: Table) -> Task:
             task.time_limit = time_limit(seen)
         # Whatever cannot be stacked is refused when the run's own environments are made.
         is_stacked = own["frame_stack"] > 1 and all(isinstance(x, spaces.Box) for x in parts(seen.observation_space))
+        if is_stacked:
+            check_size("frame_stack × the observation", own["frame_stack"], spaces.flatdim(seen.observation_space))
         if is_stacked or own["vec_wrappers"]:
             seen = vector or DummyVecEnv([lambda: seen])
             seen = wrap_all(VecFrameStack(seen, own["frame_stack"]) if is_stacked else seen, own["vec_wrappers"])
